@@ -1,0 +1,121 @@
+"""Control flow and derivative rules that compose with vmap and with both modes of autodiff."""
+
+import math
+from collections.abc import Callable
+from typing import TypeVar
+
+import equinox as eqx
+import equinox.internal as eqxi
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
+
+T = TypeVar("T")
+U = TypeVar("U")
+
+
+def if_any(needed: Bool[Array, ""], compute: Callable[[], T], otherwise: Callable[[], T]) -> T:
+    """A branch that stays a branch under vmap: a batch computes if any of its members needs to."""
+    return lax.cond(eqxi.unvmap_any(needed), compute, otherwise)
+
+
+def select(which: Bool[Array, ""], a: T, b: T) -> T:
+    """`a` if `which`, else `b`, leaf by leaf."""
+    return jax.tree.map(lambda x, y: jnp.where(which, x, y), a, b)
+
+
+def frozen(tree: T) -> T:
+    """`tree` with no derivative."""
+    return jax.tree.map(lambda x: lax.stop_gradient(x) if eqx.is_array(x) else x, tree)
+
+
+def scan_prefix(
+    step: Callable[[T, Int[Array, ""]], tuple[T, U]], carry: T, count: Int[Array, ""], limit: int
+) -> tuple[T, U]:
+    """Scan `step` over the first `count` of `limit` indices; the other outputs are zero.
+
+    Unlike a while loop this can be transposed. It skips unused indices a block at a time, and
+    stores only carries. Under vmap `step` also runs past `count`, and must do no harm there.
+    """
+    width = math.isqrt(limit - 1) + 1
+
+    def skipping(body: Callable) -> Callable:
+        def guarded(carry: T, indices: Int[Array, "..."]) -> tuple[T, U]:
+            shape = jax.eval_shape(body, carry, indices)[1]
+            return if_any(
+                indices.ravel()[0] < count,
+                lambda: body(carry, indices),
+                lambda: (carry, jax.tree.map(jnp.zeros_like, shape)),
+            )
+
+        return guarded
+
+    inner = jax.checkpoint(skipping(jax.jit(step)), prevent_cse=False)  # pyright: ignore[reportPrivateImportUsage]
+    outer = skipping(jax.jit(lambda carry, indices: lax.scan(inner, carry, indices)))
+    blocks = -(-limit // width)
+    carry, outputs = lax.scan(outer, carry, jnp.arange(blocks * width).reshape(blocks, width))
+    return carry, jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[:limit], outputs)
+
+
+def with_derivative(plain: Callable[..., T], smooth: Callable[..., T], *args: object) -> T:
+    """`plain(*args)`, except under differentiation, where `smooth(*args)` takes its place.
+
+    Both compute the same thing. Neither may close over a traced value.
+    """
+    arrays, rest = eqx.partition(args, eqx.is_array)
+
+    @jax.custom_jvp
+    def call(arrays: tuple) -> T:
+        return plain(*eqx.combine(arrays, rest))
+
+    def rule(primals: tuple, tangents: tuple) -> tuple[T, T]:
+        # Constants stay out of the differentiation: a GLM's data would double its cost.
+        moving = jax.tree.map(
+            lambda t: not isinstance(t, jax.custom_derivatives.SymbolicZero), tangents[0]
+        )
+        varied, held = eqx.partition(primals[0], moving)
+        return jax.jvp(
+            lambda varied: smooth(*eqx.combine(varied, held, rest)),
+            (varied,),
+            (eqx.filter(tangents[0], moving),),
+        )
+
+    call.defjvp(rule, symbolic_zeros=True)
+    return call(arrays)
+
+
+@jax.custom_jvp
+def pinned(known: Float[Array, "*s"], same: Float[Array, "*s"]) -> Float[Array, "*s"]:
+    """`known`, with every derivative of `same`, whose equal value is then never computed."""
+    return known
+
+
+@pinned.defjvp
+def _pinned_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple:
+    return pinned(*primals), tangents[1]
+
+
+@jax.custom_jvp
+def envelope(value: Float[Array, "*s"], surrogate: Float[Array, "*s"]) -> Float[Array, "*s"]:
+    """`value`, with the first derivative of `surrogate`. A second derivative is refused.
+
+    At an optimum, the objective with its optimiser held fixed has the right first derivative and
+    the wrong second one.
+    """
+    return value
+
+
+@envelope.defjvp
+def _envelope_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple:
+    return envelope(*primals), tangents[1] * _first_order_only(primals[1])
+
+
+@jax.custom_jvp
+def _first_order_only(x: Float[Array, "*s"]) -> Float[Array, "*s"]:
+    return jnp.ones_like(x)
+
+
+@_first_order_only.defjvp
+def _refuse(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    raise NotImplementedError("W₂² and its sup have first derivatives only.")

@@ -1,0 +1,1 @@
+"""Where the library meets files, figures and the shell."""

@@ -1,0 +1,1 @@
+"""The moment flow and the particles that it carries."""

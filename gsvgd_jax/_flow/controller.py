@@ -1,0 +1,160 @@
+"""Step-size control in the whitened norm, and the decision to stop."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import diffrax as dfx
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float
+
+from .._control import select
+from .._geometry import State, expectations_at, reachable, unpack, whitened_residual
+from .._linalg import inverse, matmul, matvec
+from .._potentials.base import AbstractPotential
+from .._potentials.levels import Level, quadrature_error
+from .._results import RESULTS, first_failure, require, succeeded
+from .members import States, over_members
+from .solver import is_crawling
+
+Scalar = Float[Array, ""]
+
+# Tsit5 is stable up to hλ = 3.5. Near that edge it stops damping, and the flow never settles.
+_DAMPED = 2.7
+
+
+def _norm(x: Array) -> Scalar:
+    return jnp.sqrt(jnp.sum(x**2))
+
+
+class _Survey(NamedTuple):
+    """What one look at the expectations tells about a candidate state."""
+
+    error: Scalar  # of the step that led here, over the tolerance
+    residual: Scalar  # the distance from ρ*, over the tolerance
+    rate: Scalar  # the fastest rate of decay
+    quadrature_error: Scalar
+
+
+class Progress(NamedTuple):
+    """The controller's state."""
+
+    directions: Float[Array, "2 d *members"]  # the leading eigenvectors of Γ and Σ, roughly
+    stiff: Bool[Array, ""]
+    rejected: Bool[Array, ""]
+    settled: Bool[Array, ""]
+    quadrature_error: Scalar
+    result: RESULTS
+
+
+class WhitenedController(dfx.AbstractAdaptiveStepSizeController):
+    """Holds ‖B⁻¹ δY‖_F below `tolerance` on each step, for every member.
+
+    It ends the solve past `horizon`, or when every member is within the tolerance of ρ*. So the
+    horizon of t = ∞ follows from the problem's own slowest rate, and nobody has to know that rate.
+    """
+
+    tolerance: Scalar
+    horizon: Scalar
+    source: AbstractPotential
+    level: Level
+    quadrature_tolerance: Scalar
+    explicit_start: bool = eqx.field(static=True)
+
+    # diffrax's implicit solvers borrow these three for their Newton iterations.
+    @property
+    def rtol(self) -> Scalar:  # pyright: ignore[reportIncompatibleVariableOverride]
+        return self.tolerance / 10
+
+    @property
+    def atol(self) -> Scalar:  # pyright: ignore[reportIncompatibleVariableOverride]
+        return self.tolerance / 1000
+
+    @property
+    def norm(self) -> Callable:  # pyright: ignore[reportIncompatibleVariableOverride]
+        return _largest
+
+    def wrap(self, direction: Any) -> "WhitenedController":
+        return self
+
+    def _survey(
+        self, rule: AbstractPotential, y: States, change: States, directions: Array
+    ) -> tuple[_Survey, Array]:
+        def member(state: State, change: State, directions: Array) -> tuple[_Survey, Array]:
+            (mean, B), at = unpack(state), expectations_at(rule, state)
+            tolerance = reachable(self.tolerance, state, at)
+            # One step of the power method for each step of the flow.
+            images = matvec(at.hessian, directions[0]), matvec(B, matvec(B.T, directions[1]))
+            curvature, spread = map(_norm, images)
+            survey = _Survey(
+                _norm(matmul(inverse(B), change)) / tolerance,
+                _norm(whitened_residual(state, at)) / tolerance,
+                curvature * (jnp.maximum(2 * spread, 1) + jnp.sum(mean**2)),
+                quadrature_error(self.source, self.level, mean, B, at),
+            )
+            turned = jnp.where(curvature > 0, images[0] / curvature, directions[0])
+            return survey, jnp.stack([turned, images[1] / spread])
+
+        surveys, directions = over_members(member, y, change, directions)
+        # XLA's maximum over a long axis may drop a NaN.
+        return _Survey(*(jnp.where(jnp.isnan(x), jnp.inf, x).max() for x in surveys)), directions
+
+    def init(
+        self,
+        terms: Any,
+        t0: Any,
+        t1: Any,
+        y0: States,
+        dt0: Any,
+        args: AbstractPotential,
+        func: Callable,
+        error_order: Any,
+    ) -> tuple[Scalar, Progress]:
+        generic = np.cos(np.arange(1.0, len(y0) + 1))
+        shaped = (generic / np.linalg.norm(generic)).reshape(1, -1, *(1,) * (y0.ndim - 2))
+        directions = jnp.broadcast_to(shaped, (2, len(y0), *y0.shape[2:]))
+        survey, directions = self._survey(args, y0, func(terms, t0, y0, args), directions)
+        speed = survey.error * self.tolerance + survey.rate + 1
+        result = require(jnp.isfinite(speed + survey.residual), RESULTS.overflow)
+        no, stiff = jnp.array(False), jnp.array(not self.explicit_start)
+        progress = Progress(directions, stiff, no, no, survey.quadrature_error, result)
+        return t0 + jnp.where(succeeded(result), 0.1 / speed, 1.0), progress
+
+    @eqx.filter_jit
+    def adapt_step_size(
+        self,
+        t0: Any,
+        t1: Any,
+        y0: States,
+        y1_candidate: States,
+        args: AbstractPotential,
+        y_error: Any,
+        error_order: Any,
+        controller_state: Progress,
+    ) -> tuple[Array, Scalar, Scalar, bool, Progress, dfx.RESULTS]:
+        old, h = controller_state, t1 - t0
+        survey, directions = self._survey(args, y1_candidate, y_error, old.directions)
+        keep = (survey.error <= 1) & jnp.isfinite(survey.residual)
+        error = jnp.where(jnp.isfinite(survey.residual), survey.error, jnp.inf)
+        growth = jnp.clip(0.85 * error ** (-1 / error_order), 0.1, jnp.where(old.rejected, 1, 5))
+        stiff = old.stiff | (keep & is_crawling(t1, h))
+        t = jnp.where(keep, t1, t0)
+        h = jnp.minimum(h * growth, jnp.where(keep & ~stiff, _DAMPED / survey.rate, jnp.inf))
+
+        worst = jnp.maximum(old.quadrature_error, jnp.where(keep, survey.quadrature_error, 0))
+        result = first_failure(
+            old.result,
+            require(worst <= self.quadrature_tolerance, RESULTS.quadrature_inaccurate),
+            require(h > 1e-14 * t + 1e-290, RESULTS.flow_stalled),
+        )
+        settled = keep & (survey.residual <= 1)
+        directions = select(keep, directions, old.directions)
+        progress = Progress(directions, stiff, ~keep, settled, worst, result)
+        over = settled | (t > self.horizon) | ~succeeded(result)
+        signal = dfx.RESULTS.where(over, dfx.RESULTS.event_occurred, dfx.RESULTS.successful)
+        return keep, t, t + h, False, progress, signal  # pyright: ignore[reportReturnType]
+
+
+def _largest(x: Array) -> Scalar:
+    return jnp.max(jnp.abs(x))

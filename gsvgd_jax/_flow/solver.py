@@ -1,0 +1,125 @@
+"""The diffrax solver for the flow: explicit while that is cheap, and Radau IIA once it is not."""
+
+from collections.abc import Callable
+from typing import Any, ClassVar, NamedTuple
+
+import diffrax as dfx
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
+
+from .._control import if_any, select
+from .._linalg import inverse, matmul
+from .collocation import NODES, StepPolynomial, combine, knot_values, lagrange_weights
+from .explicit import tsit5_step
+from .members import States, over_members
+from .radau import constant_slope, end_slope, radau_step
+
+
+def is_crawling(t: Float[ArrayLike, ""], h: Float[ArrayLike, ""]) -> Bool[Array, ""]:
+    """Whether explicit steps of size h, at time t, have stopped paying.
+
+    A Radau step costs about ten explicit ones, and can double t. Every flow has a rate of about 2,
+    so a tiny h also means that most of the way is still ahead.
+    """
+    t, h = jnp.asarray(t), jnp.asarray(h)
+    return (h < t / 64) | ((h < t / 16) & (h < 1 / 64))
+
+
+class _Memory(NamedTuple):
+    """The last accepted step."""
+
+    stiff: Bool[Array, ""]
+    slope: States
+    stages: Float[Array, "5 d d+1 *members"]
+    h: Float[Array, ""]
+    iterations: Int[Array, ""]
+
+
+class _Interpolation(StepPolynomial):
+    stiff: Bool[Array, ""]
+
+
+class StructuredRadau(dfx.AbstractAdaptiveSolver):
+    """Five-stage Radau IIA for `vector_field`, of order 9 and L-stable, at O(d³) a step.
+
+    The state is [B | μ] and `args` is the potential, whose structure preconditions the stage
+    equations; they are solved to a tenth of `rtol` in the whitened norm. With `explicit_start`,
+    it takes Tsit5 steps until the problem shows itself to be stiff.
+
+    >>> V, rho0 = gs.Quadratic([100.0], [[1e-4]]), gs.Gaussian([0.0], [[1.0]])
+    >>> flow = gs.solve_moments(V, rho0, [jnp.inf], solver=gs.StructuredRadau())
+    >>> round(float(flow.mean[0, 0]), 6)
+    100.0
+    """
+
+    rtol: Float[ArrayLike, ""] = 1e-7
+    explicit_start: bool = eqx.field(default=False, static=True)
+
+    term_structure: ClassVar = dfx.AbstractTerm
+    interpolation_cls: ClassVar[Callable[..., _Interpolation]] = _Interpolation
+
+    def order(self, terms: dfx.AbstractTerm) -> int:
+        return 9
+
+    def error_order(self, terms: dfx.AbstractTerm) -> int:
+        return 6
+
+    def func(self, terms: dfx.AbstractTerm, t0: Any, y0: States, args: Any) -> States:
+        return terms.vf(t0, y0, args)
+
+    def init(self, terms: dfx.AbstractTerm, t0: Any, t1: Any, y0: States, args: Any) -> _Memory:
+        slope, h = terms.vf(t0, y0, args), jnp.asarray(t1 - t0, float)
+        stiff = jnp.array(not self.explicit_start)
+        return _Memory(stiff, slope, constant_slope(slope, h), h, jnp.zeros((), int))
+
+    # diffrax traces a step four times; an inner jit makes three of them free.
+    @eqx.filter_jit
+    def step(
+        self,
+        terms: dfx.AbstractTerm,
+        t0: Any,
+        t1: Any,
+        y0: States,
+        args: Any,
+        solver_state: _Memory,
+        made_jump: Any,
+    ) -> tuple[States, States, dict, _Memory, dfx.RESULTS]:
+        last, h = solver_state, t1 - t0
+
+        def field(y: States) -> States:
+            return terms.vf(t0, y, args)
+
+        def member(y: Array, slope: Array, stages: Array) -> tuple:
+            guess = _extrapolate(y, stages, h / last.h)
+            return radau_step(field, args, y, slope, guess, h, self.rtol)
+
+        def implicit() -> tuple:
+            stages, error, count = over_members(member, y0, last.slope, last.stages)
+            return stages, error, end_slope(stages, h), count.max()
+
+        def explicit() -> tuple:
+            return *tsit5_step(field, y0, last.slope, h), jnp.zeros((), int)
+
+        def neither() -> tuple:
+            return last.stages, y0, y0, last.iterations
+
+        if self.explicit_start:
+            taken = select(
+                last.stiff,
+                if_any(last.stiff, implicit, neither),
+                if_any(~last.stiff, explicit, neither),
+            )
+        else:
+            taken = implicit()
+        stages, error, slope, count = taken
+        state = _Memory(last.stiff | is_crawling(t1, h), slope, stages, h, last.iterations + count)
+        dense = {"knots": knot_values(y0, stages), "stiff": last.stiff}
+        return y0 + stages[-1], error, dense, state, dfx.RESULTS.successful
+
+
+def _extrapolate(y: Array, stages: Float[Array, "5 d d+1"], ratio: Float[Array, ""]) -> Array:
+    """The next step's stages, from the last step's polynomial."""
+    weights = jax.vmap(lagrange_weights)(1 + ratio * NODES)
+    return combine(weights[:, 1:], stages) - stages[-1:]

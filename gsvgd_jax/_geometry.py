@@ -1,0 +1,151 @@
+"""The energy, the mobility and the vector field.
+
+The flow's state is Y = [B | μ], of shape (d, d + 1), with Σ = BBᵀ. Integrating B rather than Σ
+keeps Σ positive definite, and carries the particles as μ + Bz.
+"""
+
+from typing import NamedTuple
+
+import equinox as eqx
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Float
+
+from ._control import frozen
+from ._gaussian import Gaussian, as_gaussian
+from ._inputs import all_finite, as_array
+from ._linalg import Matrix, matmul, matvec, solve_sylvester, symmetrise
+from ._potentials.base import AbstractPotential, Expectations, as_potential
+from ._potentials.levels import level_for
+from ._results import RESULTS, blank_unless, deliver, first_failure, require
+
+Vector = Float[Array, " d"]
+State = Float[Array, "d d+1"]
+
+
+def pack(mean: Vector, root: Matrix) -> State:
+    """Y = [B | μ]."""
+    return jnp.concatenate([root, mean[:, None]], axis=1)
+
+
+def unpack(state: Float[Array, "*t d d+1"]) -> tuple[Float[Array, "*t d"], Float[Array, "*t d d"]]:
+    """μ and B."""
+    return state[..., -1], state[..., :-1]
+
+
+def expectations_at(potential: AbstractPotential, state: State) -> Expectations:
+    """E V, m and Γ under the Gaussian of `state`."""
+    return potential.expectations(*unpack(state))
+
+
+def velocity(potential: AbstractPotential, state: State) -> State:
+    """Ẏ = CY - [0 | m], where C = I - ΓΣ - mμᵀ moves a particle by ẋ = Cx - m (2.5)."""
+    _, m, gamma = expectations_at(potential, state)
+    # ΓΣ + mμᵀ = [ΓB | m] Yᵀ. The identity comes off before the product with Y, whose last column
+    # may be far larger than the velocity.
+    drift = jnp.eye(len(m)) - matmul(pack(m, matmul(gamma, state[:, :-1])), state.T)
+    return matmul(drift, state) - pack(m, jnp.zeros_like(gamma))
+
+
+def whitened_residual(state: State, at: Expectations) -> Float[Array, "d d+1"]:
+    """[BᵀΓB - I | Bᵀm]: zero at ρ*, and near it about the whitened distance to ρ*."""
+    root = state[:, :-1]
+    whitened = matmul(root.T, pack(at.gradient, matmul(at.hessian, root)))
+    return whitened - jnp.eye(*state.shape)
+
+
+def reachable(tolerance: Float[ArrayLike, ""], state: State, at: Expectations) -> Float[Array, ""]:
+    """`tolerance`, or the rounding error of `whitened_residual` where that is larger."""
+    size = jnp.abs(state)
+    worst = matmul(size[:, :-1].T, matmul(jnp.abs(at.hessian), size))
+    floor = 2 * jnp.finfo(float).eps * jnp.sqrt(jnp.sum(worst**2))
+    # Without the cap, a covariance that runs away would pass for converged.
+    return jnp.maximum(tolerance, jnp.minimum(floor, 1e-3))
+
+
+class Integrals(NamedTuple):
+    """The expectations under one Gaussian, with the estimate of their quadrature error."""
+
+    value: Float[Array, ""]
+    gradient: Vector
+    hessian: Matrix
+    quadrature_error: Float[Array, ""]
+    result: RESULTS
+
+
+@eqx.filter_jit
+def _integrate(potential: AbstractPotential, rho: Gaussian) -> Integrals:
+    root = rho.root
+    level, error = level_for(*frozen((potential, rho.mean, root)))
+    found = potential.at_level(level).expectations(rho.mean, root)
+    result = first_failure(
+        potential.check(),
+        rho.check(),
+        require(all_finite(found), RESULTS.overflow),
+        require(error <= potential.tolerance, RESULTS.quadrature_inaccurate),
+    )
+    return Integrals(*blank_unless(result, found), error, result)
+
+
+def expectations(V: AbstractPotential, rho: Gaussian, *, throw: bool = True) -> Integrals:
+    """E V, m and Γ under `rho`, as `.value`, `.gradient` (d,) and `.hessian` (d, d).
+
+    `.quadrature_error` is 0 for exact moments. Otherwise it estimates the largest entry of Lᵀδm
+    and LᵀδΓL, with LLᵀ = Σ, relative to the largest of Lᵀm, LᵀΓL and 1.
+
+    >>> float(gs.expectations(gs.Quadratic([0.0], [[1.0]]), gs.Gaussian([2.0], [[1.0]])).value)
+    2.5
+    """
+    found = _integrate(as_potential(V), as_gaussian(rho, "rho", V.dim))
+    return deliver(found, found.result, throw)
+
+
+def moments(V: AbstractPotential, rho: Gaussian, *, throw: bool = True) -> tuple[Vector, Matrix]:
+    """m = E ∇V, of shape (d,), and Γ = E ∇²V, of shape (d, d), under `rho` (2.2).
+
+    >>> m, Gamma = gs.moments(gs.Quadratic([0.0], [[0.25]]), gs.Gaussian([1.0], [[1.0]]))
+    >>> float(m[0]), float(Gamma[0, 0])
+    (4.0, 4.0)
+    """
+    found = expectations(V, rho, throw=throw)
+    return found.gradient, found.hessian
+
+
+def energy(V: AbstractPotential, rho: Gaussian, *, throw: bool = True) -> Float[Array, ""]:
+    """F = E V - (log det Σ) / 2 (2.7): KL(rho ‖ target), up to a constant.
+
+    >>> float(gs.energy(gs.Quadratic([0.0], [[1.0]]), gs.Gaussian([0.0], [[1.0]])))
+    0.5
+    """
+    return expectations(V, rho, throw=throw).value - jnp.sum(jnp.log(jnp.diagonal(rho.root)))
+
+
+class SteinMobility(eqx.Module):
+    """The operator P(q) of (4.10), with which the flow is q̇ = -P(q) ∇F(q).
+
+    A point is q = (μ, A) with A = Σ^½, and a vector is (u, H) with H symmetric.
+
+    >>> u, H = gs.SteinMobility()(([0.0], [[1.0]]), ([2.0], [[3.0]]))
+    >>> float(u[0]), float(H[0, 0])
+    (2.0, 3.0)
+    """
+
+    def __call__(self, q: tuple[object, object], v: tuple[object, object]) -> tuple[Vector, Matrix]:
+        """P(q) v = J⁻¹ M J⁻ᵀ v, where J(u, H) = (u, AH + HA)."""
+        point, (u, H) = Gaussian(*q), _as_tangent(v, len(as_array(q[0], "mu", "d")))
+        A = symmetrise(point.cov)
+        du, dS = _covariance_mobility(point.mean, A @ A, u, solve_sylvester(A, H))
+        return du, solve_sylvester(A, dS)
+
+    def in_covariance(self, rho: Gaussian, v: tuple[object, object]) -> tuple[Vector, Matrix]:
+        """M(a, B) of (4.3): the same operator in the coordinates (μ, Σ)."""
+        rho = as_gaussian(rho, "rho")
+        return _covariance_mobility(rho.mean, rho.cov, *_as_tangent(v, rho.dim))
+
+
+def _as_tangent(v: tuple[object, object], dim: int) -> tuple[Vector, Matrix]:
+    return as_array(v[0], "u", dim), symmetrise(as_array(v[1], "H", dim, dim))
+
+
+def _covariance_mobility(mean: Vector, cov: Matrix, a: Vector, B: Matrix) -> tuple[Vector, Matrix]:
+    G = 2 * B @ cov + jnp.outer(a, mean)
+    return matvec(G, mean) + a, 2 * symmetrise(G @ cov)

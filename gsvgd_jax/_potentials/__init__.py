@@ -1,0 +1,1 @@
+"""Targets exp(-V), each with its Gaussian expectations."""

@@ -1,0 +1,116 @@
+"""Status codes, and how a failed one reaches the caller."""
+
+from typing import TypeVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax.core import Tracer
+from jaxtyping import Array, ArrayLike, Bool, Int
+
+T = TypeVar("T")
+
+
+class InputError(ValueError):
+    """The arguments do not describe a problem that has an answer."""
+
+
+class SolverError(RuntimeError):
+    """The problem is well formed, but the answer could not be had to the accuracy asked for."""
+
+
+class RESULTS(eqx.Enumeration):
+    """The status of a computation. `RESULTS[status]` is its message."""
+
+    successful = ""
+    not_finite = "An input holds NaN or an infinity."
+    not_positive_definite = "A covariance or precision is not symmetric positive definite."
+    not_positive = "A scale is not positive."
+    bad_response = "The response does not suit the GLM's family."
+    bad_times = "`ts` must increase and be non-negative, with no NaN; only its last may be inf."
+    past_horizon = "A flow cannot be evaluated past the last time that it was solved for."
+    bad_weights = "`weights` must be non-negative, with a positive sum."
+    not_spanning = (
+        "The points do not span the space: they lie in a hyperplane, so their covariance is "
+        "singular and the flow is not defined (Proposition 7.3)."
+    )
+    overflow = (
+        "The Gaussian expectations of the potential overflow or are NaN at the start. If V grows "
+        "fast, as a Poisson model on raw features does, use a narrower start; otherwise check "
+        "that V is finite everywhere."
+    )
+    flow_stalled = (
+        "The flow's step size fell to nothing: the expectations stopped being finite or smooth. "
+        "The target may be improper, or V may not be finite everywhere."
+    )
+    flow_max_steps = (
+        "The flow ran out of steps. If the target is improper it has no limit; otherwise raise "
+        "`max_steps`."
+    )
+    literal_unsuited = (
+        "The literal particle system needs finite times and a target that is not stiff; use "
+        "solve_particles."
+    )
+    quadrature_inaccurate = (
+        "The finest quadrature rule cannot integrate this FunctionPotential to the accuracy asked "
+        "for. Loosen `rtol`, use a narrower start, or use a potential with exact moments."
+    )
+    fit_unbounded = "The energy has no minimum: exp(-V) is improper, or V is not bounded below."
+    fit_not_converged = "The search for the optimal Gaussian did not converge."
+    transport_not_converged = "The transport solver did not converge for this cloud."
+    transport_too_costly = (
+        "Sampling cannot reach this `rtol` within its budget of points. Loosen `rtol`; exact "
+        "values exist only for d <= 3."
+    )
+    sup_not_converged = "The search over time did not reach `rtol`. Loosen it."
+
+
+# A stored study records a status by name, so the order here is free to change.
+NAMES = tuple(name for name, item in vars(RESULTS)["_name_to_item"].items())
+_BAD_INPUT = NAMES[1 : NAMES.index("overflow")]
+
+
+def require(holds: Bool[ArrayLike, ""], otherwise: RESULTS) -> RESULTS:
+    """Success where `holds`, and `otherwise` where it does not."""
+    return RESULTS.where(holds, RESULTS.successful, otherwise)
+
+
+def succeeded(result: RESULTS) -> Bool[Array, ""]:
+    """Whether `result` is a success."""
+    return jnp.asarray(result == RESULTS.successful)
+
+
+def first_failure(*results: RESULTS) -> RESULTS:
+    """The first of `results` that is not a success, since later ones follow from it."""
+    first = results[-1]
+    for result in reversed(results[:-1]):
+        first = RESULTS.where(succeeded(result), first, result)
+    return first
+
+
+def code(result: RESULTS) -> Int[Array, "..."]:
+    """The position of `result` in `NAMES`."""
+    return jax.tree.leaves(result)[0]
+
+
+def blank_unless(result: RESULTS, tree: T) -> T:
+    """Turn the floats in `tree` to NaN on failure. A product, so that derivatives are NaN too."""
+    factor = jnp.where(succeeded(result), 1.0, jnp.nan)
+    return jax.tree.map(lambda x: x * factor if eqx.is_inexact_array(x) else x, tree)
+
+
+def raise_if_known(result: RESULTS, subject: str = "") -> None:
+    """Raise for a failure. A traced status is not known yet, and passes."""
+    position = code(result)
+    if not isinstance(position, Tracer) and (name := NAMES[int(position)]) != "successful":
+        kind = InputError if name in _BAD_INPUT else SolverError
+        raise kind(subject + RESULTS[result])
+
+
+def deliver(value: T, result: RESULTS, throw: bool) -> T:
+    """Return `value`; with `throw`, a failure raises now, or at run time if it is traced."""
+    if throw and isinstance(code(result), Tracer):
+        return result.error_if(value, ~succeeded(result))
+    if throw:
+        raise_if_known(result)
+    return value

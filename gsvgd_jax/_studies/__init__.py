@@ -1,0 +1,1 @@
+"""Monte Carlo studies: sampling, batching, storage and summaries."""
