@@ -1,0 +1,165 @@
+"""A block of replicates, in three compiled stages: draw, flow, measure.
+
+The block and the mean field flow as one system with shared steps. That stage does not depend on
+N, so one compilation serves every size.
+"""
+
+from typing import NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from .._flow.api import solve_moments
+from .._flow.cloud import whiten
+from .._flow.integrate import PATH_STEPS, Outcome, Settings, solve_path
+from .._flow.path import Path
+from .._gaussian import Gaussian
+from .._geometry import pack, unpack
+from .._linalg import matmul, spd_root
+from .._potentials.base import AbstractPotential
+from .._results import NAMES, RESULTS, blank_unless, code, first_failure, succeeded
+from .._sup.search import conclude, flow_settings, peak_by_solves, peak_on_line
+from .._wasserstein.engines import Method, choose_method
+from .._wasserstein.line import slice_edges, slice_moments
+from .draws import draw_cloud, replicate_keys
+
+# The per-replicate variables of a study, in the order in which a block returns them.
+VARIABLES = {
+    "sup_w2_squared": "sup over t of W2^2(particles, mean field)",
+    "sup_time": "the time at which the sup is attained",
+    "initial_w2_squared": "W2^2 at t = 0",
+    "final_w2_squared": "W2^2 at t = inf",
+    "shape_error": "W2^2 from the standardised cloud to N(0, I)",
+    "moment_mismatch": "|mean difference|^2 + |difference of covariance roots|_F^2 at t = 0",
+    "error": "absolute numerical error of sup_w2_squared",
+    "num_solves": "transport problems solved",
+}
+
+_LINE_STEPS = 128
+_MOST_STEPS = 8 * PATH_STEPS
+
+
+class Plan(NamedTuple):
+    """Everything that a replicate's result depends on, but for its N and its index."""
+
+    potential: AbstractPotential
+    rho0: Gaussian
+    seed: int
+    rtol: float
+    method: Method | None
+
+    def method_for(self, count: int) -> Method:
+        return choose_method(self.method, count, self.rho0.dim, self.rtol)
+
+    def on_line(self, count: int) -> bool:
+        """Whether W₂² has its closed form."""
+        return self.rho0.dim == 1 and self.method_for(count) == "exact"
+
+    def block_size(self, count: int) -> int:
+        """Fixed by the plan alone, since replicates that share steps differ within tolerance."""
+        if not self.on_line(count):
+            return 8 if jax.default_backend() == "cpu" else 64
+        rows = sum(np.size(x) for x in jax.tree.leaves(self.potential) if eqx.is_array(x))
+        return 256 if rows < 256 and self.potential.num_levels == 1 else 16
+
+
+class _Drawn(NamedTuple):
+    state: Float[Array, "d d+1"]
+    shape: Array  # the standardised cloud, or on a line just its coupling K
+    mismatch: Float[Array, ""]
+    key: PRNGKeyArray
+    result: RESULTS
+
+
+@eqx.filter_jit
+def _draw(
+    rho0: Gaussian, seed: Int[Array, ""], indices: Int[Array, " K"], count: int, on_line: bool
+) -> _Drawn:
+    moments = slice_moments(slice_edges(count)) if on_line else None
+    root = spd_root(rho0.cov)
+
+    def one(index: Int[Array, ""]) -> _Drawn:
+        keys = replicate_keys(seed, count, index)
+        state, shape, result = whiten(draw_cloud(rho0, count, keys[0]))
+        mean, factor = unpack(state)
+        spread = spd_root(matmul(factor, factor.T))
+        mismatch = jnp.sum((mean - rho0.mean) ** 2) + jnp.sum((spread - root) ** 2)
+        if moments is not None:
+            shape = (shape[:, 0] @ moments).reshape(1, 1)
+        return _Drawn(state, shape, mismatch, keys[1], result)
+
+    # Few enough at once to stay in cache, however large N is.
+    return jax.lax.map(one, indices, batch_size=min(len(indices), 1 << (2**14 // count).bit_length()))
+
+
+@eqx.filter_jit
+def _flow(
+    potential: AbstractPotential, rho0: Gaussian, states: Float[Array, "K d d+1"], settings: Settings
+) -> tuple[Path, Outcome]:
+    start = jnp.concatenate([pack(rho0.mean, rho0.root)[None], states])
+    return solve_path(potential, jnp.moveaxis(start, 0, -1), jnp.array(jnp.inf), settings)
+
+
+@eqx.filter_jit
+def _measure(
+    path: Path,
+    outcome: Outcome,
+    drawn: _Drawn,
+    members: Int[Array, "..."] | None,
+    tolerance: Float[Array, ""],
+    rtol: Float[Array, ""],
+    method: Method | None,
+) -> tuple[Float[Array, "... variables"], Int[Array, "..."]]:
+    """The variables and status of one member, or of all. `method=None` is the closed form."""
+
+    def one(knots: Array, drawn: _Drawn) -> tuple[Array, Array]:
+        pair = eqx.tree_at(lambda p: p.knots, path, jnp.stack([path.knots[..., 0], knots], axis=-1))
+        valid = first_failure(drawn.result, outcome.result)
+        if method is None:
+            peak = peak_on_line(pair, drawn.shape, rtol)
+        else:
+            peak = peak_by_solves(pair, drawn.shape, rtol, method, drawn.key, succeeded(valid), True)
+        peak = conclude(peak, pair, outcome, tolerance, rtol)
+        result = first_failure(valid, peak.result)
+        shape, initial, final = peak.ends
+        row = [peak.value, peak.time, initial, final, shape, drawn.mismatch, peak.error]
+        return blank_unless(result, jnp.array([*row, peak.num_solves])), code(result)
+
+    if members is None:
+        return jax.vmap(one, in_axes=(-1, 0))(path.knots[..., 1:], drawn)
+    return one(path.knots[..., members + 1], jax.tree.map(lambda x: x[members], drawn))
+
+
+def run_block(
+    plan: Plan, count: int, indices: np.ndarray, wanted: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The variables (n, 8) and status codes (n,) of the `wanted` positions in a block."""
+    potential, rho0, seed, rtol, _ = plan
+    on_line, rtol = plan.on_line(count), np.asarray(rtol)
+    drawn = _draw(rho0, np.asarray(seed), indices, count, on_line)
+    # Storage for the path costs as much as solving it on a line, so it starts small.
+    steps = _LINE_STEPS if on_line else PATH_STEPS
+    while True:
+        settings = flow_settings(potential, count, rtol, steps)
+        path, outcome = _flow(potential, rho0, drawn.state, settings)
+        status = NAMES[int(code(outcome.result))]
+        if status != "flow_max_steps" or steps >= _MOST_STEPS:
+            break
+        steps *= 8
+
+    if status != "successful" and len(indices) > 1:
+        # If the mean field fails there is no study. Otherwise one member must not fail the rest.
+        solve_moments(potential, rho0, [np.inf], max_steps=_MOST_STEPS)
+        alone = [run_block(plan, count, indices[k : k + 1], np.zeros(1, int)) for k in wanted]
+        return np.concatenate([a for a, _ in alone]), np.concatenate([b for _, b in alone])
+
+    options = settings.tolerance, rtol, None if on_line else plan.method_for(count)
+    if on_line or jax.default_backend() != "cpu":
+        values, codes = _measure(path, outcome, drawn, None, *options)
+        return np.asarray(values)[wanted], np.asarray(codes)[wanted]
+    # A CPU gains nothing from vectorising solves, and would wait for the slowest in each pass.
+    each = [_measure(path, outcome, drawn, np.asarray(k), *options) for k in wanted]
+    return np.array([a for a, _ in each]), np.array([b for _, b in each])

@@ -1,0 +1,43 @@
+"""The clouds of a study. Each depends only on the seed, N and the replicate's index."""
+
+import jax
+import jax.numpy as jnp
+from jax.scipy.special import ndtri
+from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
+
+from .._gaussian import Gaussian, as_gaussian
+from .._inputs import as_count
+from .._results import InputError
+
+
+def as_seed(seed: object) -> int:
+    """`seed` as an integer that a key can hold."""
+    if (value := as_count(seed, "seed", 0)) >= 2**63:
+        raise InputError(f"`seed` must be below 2**63, not {seed}.")
+    return value
+
+
+def replicate_keys(seed: Int[ArrayLike, ""], count: int, index: Int[ArrayLike, ""]) -> PRNGKeyArray:
+    """Two keys: one for a replicate's cloud, and one for its quadrature points."""
+    key = jax.random.key(seed, impl="threefry2x32")
+    return jax.random.split(jax.random.fold_in(jax.random.fold_in(key, count), index))
+
+
+def draw_cloud(rho0: Gaussian, count: int, key: PRNGKeyArray) -> Float[Array, "N d"]:
+    """`count` independent draws from `rho0`; in one dimension, in increasing order."""
+    if rho0.dim > 1:
+        return rho0.sample(key, count)
+    # Normalised partial sums of exponentials are sorted uniforms, and XLA sorts slowly.
+    sums = jnp.cumsum(-jnp.log(jax.random.uniform(key, (count + 1,), minval=1e-300)))
+    return rho0.from_standard(ndtri(sums[:-1] / sums[-1])[:, None])
+
+
+def replicate_points(rho0: Gaussian, n: int, replicate: int, seed: int = 0) -> Float[Array, "n d"]:
+    """The starting cloud, (n, d), of one replicate of a study, to look into it further.
+
+    >>> gs.replicate_points(gs.Gaussian([0.0], [[1.0]]), n=8, replicate=3).shape
+    (8, 1)
+    """
+    rho0, n = as_gaussian(rho0, "rho0"), as_count(n, "n")
+    keys = replicate_keys(as_seed(seed), n, as_count(replicate, "replicate", 0))
+    return draw_cloud(rho0, n, keys[0])

@@ -1,0 +1,64 @@
+"""A study's results as plain arrays, while it runs, and as a dataset."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from .._results import NAMES
+from .blocks import VARIABLES
+
+if TYPE_CHECKING:
+    import xarray as xr
+
+NOT_RUN = -1
+_MEANINGS = ("not_run", *NAMES)
+
+
+class Table:
+    """`values` (sizes, replicates, variables) and `status` (sizes, replicates)."""
+
+    def __init__(self, sizes: Sequence[int], replicates: int):
+        self.sizes = list(sizes)
+        self.values = np.full((len(sizes), replicates, len(VARIABLES)), np.nan)
+        self.status = np.full((len(sizes), replicates), NOT_RUN, np.int8)
+
+    def record(self, size: int, indices: np.ndarray, values: np.ndarray, status: np.ndarray) -> None:
+        """Enter the results of some replicates."""
+        row = self.sizes.index(size)
+        self.values[row, indices], self.status[row, indices] = values, status
+
+    def absorb(self, block: "xr.Dataset") -> None:
+        """Enter what a stored block holds of this table's sizes and replicates."""
+        size, indices = int(block["N"].item()), block["replicate"].to_numpy()
+        if size not in self.sizes:
+            return
+        # Codes are matched by name, so that they are free to change between releases.
+        flags = block["status"].attrs
+        codes = [_MEANINGS.index(name) + NOT_RUN for name in flags["flag_meanings"].split()]
+        status = np.array(codes)[np.searchsorted(flags["flag_values"], block["status"][0])]
+        values = np.stack([block[name].to_numpy()[0] for name in VARIABLES], axis=-1)
+        inside = indices < self.status.shape[1]
+        self.record(size, indices[inside], values[inside], status[inside])
+
+    def to_dataset(
+        self, attrs: dict, size: int | None = None, indices: np.ndarray | None = None
+    ) -> "xr.Dataset":
+        """The whole table, or some replicates of one size."""
+        import xarray as xr
+
+        rows = slice(None) if size is None else slice(row := self.sizes.index(size), row + 1)
+        columns = slice(None) if indices is None else indices
+        dims = ("N", "replicate")
+        variables: dict = {
+            name: (dims, self.values[rows, columns, k], {"long_name": meaning})
+            for k, (name, meaning) in enumerate(VARIABLES.items())
+        }
+        flags = {
+            "long_name": "0 for success",
+            "flag_values": np.arange(len(_MEANINGS), dtype=np.int8) + NOT_RUN,
+            "flag_meanings": " ".join(_MEANINGS),
+        }
+        variables["status"] = (dims, self.status[rows, columns], flags)
+        coords = {"N": self.sizes[rows], "replicate": np.arange(self.status.shape[1])[columns]}
+        return xr.Dataset(variables, coords, attrs)

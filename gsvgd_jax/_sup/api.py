@@ -1,0 +1,112 @@
+"""`sup_w2_squared`."""
+
+import functools
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Int, PRNGKeyArray
+
+from .._control import envelope, frozen, with_derivative
+from .._flow.cloud import as_cloud, whiten
+from .._flow.integrate import PATH_STEPS, solve_path
+from .._gaussian import Gaussian, as_gaussian
+from .._geometry import pack
+from .._inputs import as_count, as_tolerance, key_or_default
+from .._linalg import matmul
+from .._potentials.base import AbstractPotential, as_potential
+from .._results import RESULTS, blank_unless, deliver, first_failure, succeeded
+from .._wasserstein.api import DEFAULT_RTOL
+from .._wasserstein.engines import Method, choose_method
+from .._wasserstein.line import match_on_line
+from .._wasserstein.problem import Points, Scalar
+from .curve import offset_and_stretch
+from .search import conclude, flow_settings, peak_by_solves, peak_on_line
+
+LEAST_RTOL = 1e-9
+
+
+class Sup(eqx.Module):
+    """The sup as `value`, within `error` of the truth at least 99 times in 100.
+
+    `time` is where it is attained, and may be 0 or inf. `num_solves` counts transport problems.
+    """
+
+    value: Scalar
+    error: Scalar
+    time: Scalar
+    num_solves: Int[Array, ""]
+    result: RESULTS
+
+
+def _search(
+    potential: AbstractPotential,
+    points: Points,
+    rho0: Gaussian,
+    key: PRNGKeyArray,
+    rtol: Scalar,
+    method: Method,
+    max_steps: int,
+    sharp: bool,
+) -> Sup:
+    count, dim = points.shape
+    state, shape, spanning = whiten(points)
+    valid = first_failure(potential.check(), rho0.check(), spanning)
+    rtol = frozen(rtol)
+    settings = flow_settings(potential, count, rtol, max_steps)
+    aim = rtol
+    if sharp:
+        # The value is stationary in the time and the cells, but its derivative is not.
+        settings = settings._replace(tolerance=jnp.minimum(settings.tolerance, 1e-7))
+        aim = jnp.minimum(rtol, 1e-10) if method == "exact" else rtol
+    start = jnp.stack([pack(rho0.mean, rho0.root), state], axis=-1)
+    path, outcome = solve_path(potential, start, jnp.array(jnp.inf), settings)
+
+    fixed, z = frozen((path, shape))
+    if dim == 1 and method == "exact":
+        line = match_on_line(z[:, 0], None)
+        # B and B̂ keep their positive signs, so the order of the sites is that of z.
+        peak = peak_on_line(fixed, line.h.reshape(1, 1), aim)._replace(moments=line.moments)
+    else:
+        solvable = succeeded(first_failure(valid, outcome.result))
+        peak = peak_by_solves(fixed, z, aim, method, key, solvable, with_ends=False)
+    peak = conclude(peak, fixed, frozen(outcome), settings.tolerance, rtol)
+
+    offset, stretch = offset_and_stretch(path.evaluate(peak.time))
+    value = envelope(peak.value, offset - 2 * jnp.sum(matmul(shape, stretch) * peak.moments))
+    result = first_failure(valid, peak.result)
+    return Sup(*blank_unless(result, (value, peak.error, peak.time)), peak.num_solves, result)
+
+
+@eqx.filter_jit
+def _sup(*args: object) -> Sup:
+    plain, sharp = (functools.partial(_search, sharp=flag) for flag in (False, True))
+    return with_derivative(plain, sharp, *args)
+
+
+def sup_w2_squared(
+    V: AbstractPotential,
+    points: object,
+    rho0: Gaussian,
+    *,
+    key: PRNGKeyArray | None = None,
+    rtol: float = DEFAULT_RTOL,
+    method: Method | None = None,
+    max_steps: int = PATH_STEPS,
+    throw: bool = True,
+) -> Sup:
+    """The sup over t in [0, ∞] of W₂² from the flow of `points` (N, d) to the flow of `rho0`.
+
+    On success `.error` ≤ `rtol` × `.value`; it covers the transport, the search over time, the
+    flow and any quadrature. `method` is as for `w2_squared`, and `max_steps` limits the flow.
+
+    >>> V, rho0 = gs.Quadratic([0.0], [[4.0]]), gs.Gaussian([0.0], [[1.0]])
+    >>> found = gs.sup_w2_squared(V, [[-1.0], [1.0]], rho0)
+    >>> round(float(found.value), 3), float(found.time)  # 4 (2 - 2√(2/π)), in the limit
+    (1.617, inf)
+    """
+    rho0 = as_gaussian(rho0, "rho0", as_potential(V).dim)
+    cloud, rtol = as_cloud(points, V.dim), as_tolerance(rtol, least=LEAST_RTOL)
+    method, max_steps = choose_method(method, *cloud.shape, rtol), as_count(max_steps, "max_steps")
+    found = _sup(V, cloud, rho0, key_or_default(key), np.asarray(rtol), method, max_steps)
+    return deliver(found, found.result, throw)

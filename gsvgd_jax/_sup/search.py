@@ -1,0 +1,177 @@
+"""The sup from few solves: solve where the bounds peak, until they meet the best solved value."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+
+from .._control import select
+from .._flow.integrate import Outcome, Settings
+from .._flow.path import Path
+from .._linalg import Matrix, inverse, matmul, nuclear_norm
+from .._potentials.base import AbstractPotential
+from .._results import RESULTS, first_failure, require, succeeded
+from .._wasserstein.engines import Hint, Method, match
+from .._wasserstein.problem import Goal, Points, Scalar, rounding
+from .curve import STRIDE, bound, bounds_at_knots, find_peak, num_strides, offset_and_stretch
+
+# How `rtol` is shared out: each solve, the bounds' last gap, and quadrature. The flow has the rest.
+_SOLVE_SHARE, _GAP_SHARE, _QUADRATURE_SHARE = 0.8, 0.08, 0.08
+_MAX_SOLVES = 24
+
+
+def flow_settings(potential: AbstractPotential, count: int, rtol: Scalar, steps: int) -> Settings:
+    """Tolerances for the flow. W₂ can be as small as sd / √N, so its errors count √N times over."""
+    tolerance = jnp.clip(0.005 * rtol / count**0.5, 1e-13, 1e-5)
+    quadrature = jnp.minimum(potential.tolerance, _QUADRATURE_SHARE * rtol)
+    return Settings(tolerance, quadrature, -(-steps // STRIDE) * STRIDE)
+
+
+class Peak(NamedTuple):
+    """The sup along one path. `ends` is the shape error and W₂² at 0 and ∞, if they were solved."""
+
+    value: Scalar
+    error: Scalar
+    time: Scalar
+    ends: Float[Array, " 3"]
+    moments: Points | None
+    num_solves: Int[Array, ""]
+    result: RESULTS
+
+
+def _flow_error(path: Path, time: Scalar, value: Scalar, tolerance: Scalar) -> Scalar:
+    """The effect on W₂² of moving the particles by twice the flow's tolerance, in sds."""
+    roots = path.evaluate(time)[:, :-1]
+    return 4 * tolerance * jnp.sqrt(value * jnp.sum(roots**2) / 2) + rounding(jnp.sum(roots**2))
+
+
+def conclude(peak: Peak, path: Path, outcome: Outcome, tolerance: Scalar, rtol: Scalar) -> Peak:
+    """Add the errors of the flow, which was solved to `tolerance`, and judge the total."""
+    error = peak.error + _flow_error(path, peak.time, peak.value, tolerance)
+    error = error + outcome.quadrature_error * peak.value
+    accurate = require(error <= rtol * peak.value, RESULTS.sup_not_converged)
+    return peak._replace(error=error, result=first_failure(outcome.result, peak.result, accurate))
+
+
+def peak_on_line(path: Path, coupling: Float[Array, "1 1"], rtol: Scalar) -> Peak:
+    """In one dimension the sorted coupling is optimal at every time, so its bound is the curve."""
+
+    def curve(t: Scalar) -> Scalar:
+        return bound(path.evaluate(t), coupling)
+
+    time, height = find_peak(
+        path,
+        lambda stride: bounds_at_knots(path, coupling, stride)[None],
+        curve,
+        lambda height: _GAP_SHARE * rtol * height / 2,
+    )
+    initial, final = curve(jnp.zeros(())), curve(jnp.array(jnp.inf))
+    value = jnp.where(time == 0, initial, jnp.where(time == jnp.inf, final, height))
+    # A tie may have gone to the lower end.
+    value = jnp.maximum(value, jnp.maximum(initial, final))
+    ends = jnp.array([2 - 2 * coupling[0, 0], initial, final])
+    return Peak(value, height - value, time, ends, None, jnp.ones((), int), RESULTS.successful)
+
+
+class _Solves(NamedTuple):
+    """What each solve left behind."""
+
+    values: Float[Array, " solves"]
+    couplings: Float[Array, "solves d d"]
+    bounds: Float[Array, "solves steps 6"]
+    stretches: Float[Array, "solves 2 d d"]  # M and its inverse
+    details: Float[Array, "solves N"]
+
+    def warm_start(self, count: Int[Array, ""], stretch: Matrix) -> Hint:
+        """The detail of the solve whose M is nearest in shape, unless none is near."""
+        forward = jnp.sum((self.stretches[:, 1] @ stretch) ** 2, axis=(1, 2))
+        backward = jnp.sum((inverse(stretch) @ self.stretches[:, 0]) ** 2, axis=(1, 2))
+        solved = jnp.arange(_MAX_SOLVES) < count
+        distortion = jnp.where(solved, forward * backward / len(stretch) ** 2, jnp.inf)
+        nearest = jnp.argmin(distortion)
+        return Hint(jnp.where(distortion[nearest] < 1.3, self.details[nearest], jnp.nan), True)
+
+
+def peak_by_solves(
+    path: Path,
+    shape: Points,
+    rtol: Scalar,
+    method: Method,
+    key: PRNGKeyArray,
+    valid: Bool[Array, ""],
+    with_ends: bool,
+) -> Peak:
+    """The sup for the standardised cloud `shape`. Nothing is solved unless the path is `valid`."""
+    count, dim = shape.shape
+    spreads = [jnp.sum(path.evaluate(jnp.array(t))[:, :-1] ** 2) for t in (0.0, jnp.inf)]
+    # The shape error's turn is marked by a negative time. Alone, the wider end is the best guess.
+    forced = jnp.array([-1, 0, jnp.inf] if with_ends else [(spreads[1] > spreads[0]) * jnp.inf])
+    forced = jnp.where(jnp.isnan(forced), 0.0, forced)
+
+    def unfinished(carry: tuple) -> Bool[Array, ""]:
+        best, _, height, _, _ = carry
+        is_open = height - best.value > _GAP_SHARE * rtol * best.value
+        wanted = (best.num_solves < len(forced)) | (is_open & (best.num_solves < _MAX_SOLVES))
+        return valid & succeeded(best.result) & wanted
+
+    def solve(carry: tuple[Peak, _Solves, Scalar, Scalar, Scalar]) -> tuple:
+        best, solves, _, time, ceiling = carry
+        k = best.num_solves
+        time = jnp.where(k < len(forced), forced[jnp.minimum(k, len(forced) - 1)], time)
+        standard = jnp.array(2.0 * dim), jnp.eye(dim)
+        offset, stretch = select(time < 0, standard, offset_and_stretch(path.evaluate(time)))
+        goal, hint = Goal(offset, _SOLVE_SHARE * rtol), solves.warm_start(k, stretch)
+        subkey = jax.random.fold_in(key, k)
+        found, detail = match(matmul(shape, stretch), None, goal, method, subkey, hint)
+        value, coupling = offset - 2 * found.h, shape.T @ found.moments
+        # Scaled to agree with the solve, K's own error touches only how the bound varies.
+        coupling = coupling * found.h / nuclear_norm(stretch.T @ coupling)
+
+        def fill(stride: Int[Array, ""], bounds: Array) -> Array:
+            values = bounds_at_knots(path, coupling, stride)
+            return lax.dynamic_update_slice(bounds, values[None], (k, stride * STRIDE, 0 * k))
+
+        solves = _Solves(
+            solves.values.at[k].set(value),
+            solves.couplings.at[k].set(coupling),
+            lax.fori_loop(0, num_strides(path), fill, solves.bounds),
+            solves.stretches.at[k].set(jnp.stack([stretch, inverse(stretch)])),
+            solves.details.at[k].set(detail),
+        )
+
+        def least(t: Scalar) -> Scalar:
+            pair = path.evaluate(t)
+            return lax.fori_loop(
+                0, k + 1, lambda i, low: jnp.minimum(low, bound(pair, solves.couplings[i])), jnp.inf
+            )
+
+        following, height = find_peak(
+            path,
+            lambda stride: lax.dynamic_slice_in_dim(solves.bounds, stride * STRIDE, STRIDE, axis=1),
+            least,
+            lambda height: _GAP_SHARE * rtol * height / 2,
+        )
+        ceiling = jnp.where(time < 0, ceiling, jnp.maximum(ceiling, value + 2 * found.error))
+        new = best._replace(value=value, time=time, moments=found.moments)
+        best = select((time >= 0) & (value > best.value), new, best)
+        best = best._replace(num_solves=k + 1, result=found.result)
+        return best, solves, height, following, ceiling
+
+    zero = jnp.zeros(())
+    best = Peak(
+        zero, zero, zero, jnp.zeros(3), jnp.zeros_like(shape), jnp.zeros((), int), RESULTS.successful
+    )
+    solves = _Solves(
+        jnp.zeros(_MAX_SOLVES),
+        jnp.zeros((_MAX_SOLVES, dim, dim)),
+        jnp.full((_MAX_SOLVES, len(path.knots), 6), 1e300, float),
+        jnp.zeros((_MAX_SOLVES, 2, dim, dim)),
+        jnp.zeros((_MAX_SOLVES, count)),
+    )
+    best, solves, height, _, ceiling = lax.while_loop(
+        unfinished, solve, (best, solves, zero, zero, zero)
+    )
+    error = ceiling - best.value + jnp.maximum(height - best.value, 0)
+    return best._replace(error=error, ends=solves.values[:3])
