@@ -19,9 +19,9 @@ _OTHERS = np.array([np.delete(KNOTS, k) for k in range(STAGES + 1)])
 _NORMALISER = 1 / np.prod(KNOTS[:, None] - _OTHERS, axis=1)
 
 
-def lagrange_weights(fraction: Float[ArrayLike, ""]) -> Float[Array, " 6"]:
+def lagrange_weights(fraction: Float[ArrayLike, ""]) -> Float[Array | np.ndarray, " 6"]:
     """How the values at the knots combine at this fraction of a step."""
-    weights = jnp.asarray(_NORMALISER)
+    weights = _NORMALISER
     for others in _OTHERS.T:
         weights = weights * (fraction - others)
     return weights

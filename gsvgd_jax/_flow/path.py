@@ -2,7 +2,7 @@
 
 import equinox as eqx
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from .collocation import StepPolynomial
 
@@ -21,12 +21,12 @@ class Path(eqx.Module):
         """When the solve stopped."""
         return self.ts[self.count]
 
-    def evaluate(self, t: Float[Array, ""]) -> Float[Array, "d d+1 *members"]:
+    def evaluate(self, t: Float[ArrayLike, ""]) -> Float[Array, "d d+1 *members"]:
         """The states at time t. Past the end, where the flow has settled, they stay put."""
         t = jnp.where(t < self.end, t, self.end)
         step = jnp.clip(jnp.searchsorted(self.ts, t, side="right") - 1, 0, self.count - 1)
         return StepPolynomial(self.ts[step], self.ts[step + 1], self.knots[step]).evaluate(t)
 
-    def members(self, which: Int[Array, "..."] | slice) -> "Path":
+    def members(self, which: Int[ArrayLike, ""] | slice) -> "Path":
         """The path of some of the members."""
         return Path(self.ts, self.knots[..., which], self.stiff, self.count, self.horizon)

@@ -14,13 +14,14 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from .._flow.api import solve_moments
 from .._flow.cloud import whiten
-from .._flow.integrate import PATH_STEPS, Outcome, Settings, solve_path
+from .._flow.integrate import PATH_STEPS, Outcome, solve_path
 from .._flow.path import Path
 from .._gaussian import Gaussian
 from .._geometry import pack, unpack
 from .._linalg import matmul, spd_root
 from .._potentials.base import AbstractPotential
 from .._results import NAMES, RESULTS, blank_unless, code, first_failure, succeeded
+from .._sup.curve import Pair
 from .._sup.search import conclude, flow_settings, peak_by_solves, peak_on_line
 from .._wasserstein.engines import Method, choose_method
 from .._wasserstein.line import slice_edges, slice_moments
@@ -38,7 +39,7 @@ VARIABLES = {
     "num_solves": "transport problems solved",
 }
 
-_LINE_STEPS = 128
+_LINE_STEPS = 96
 _MOST_STEPS = 8 * PATH_STEPS
 
 
@@ -63,7 +64,8 @@ class Plan(NamedTuple):
         if not self.on_line(count):
             return 8 if jax.default_backend() == "cpu" else 64
         rows = sum(np.size(x) for x in jax.tree.leaves(self.potential) if eqx.is_array(x))
-        return 256 if rows < 256 and self.potential.num_levels == 1 else 16
+        cheap = rows < 256 and self.potential.num_levels == 1 and count <= 2**13
+        return 512 if cheap else 16
 
 
 class _Drawn(NamedTuple):
@@ -97,10 +99,18 @@ def _draw(
 
 @eqx.filter_jit
 def _flow(
-    potential: AbstractPotential, rho0: Gaussian, states: Float[Array, "K d d+1"], settings: Settings
-) -> tuple[Path, Outcome]:
+    potential: AbstractPotential,
+    rho0: Gaussian,
+    states: Float[Array, "K d d+1"],
+    count: Int[Array, ""],
+    rtol: Float[Array, ""],
+    steps: int,
+) -> tuple[Path, Outcome, Float[Array, ""]]:
+    """The block's path, how its solve went, and the tolerance that it had."""
+    settings = flow_settings(potential, count, rtol, steps)
     start = jnp.concatenate([pack(rho0.mean, rho0.root)[None], states])
-    return solve_path(potential, jnp.moveaxis(start, 0, -1), jnp.array(jnp.inf), settings)
+    solved = solve_path(potential, jnp.moveaxis(start, 0, -1), jnp.array(jnp.inf), settings)
+    return *solved, settings.tolerance
 
 
 @eqx.filter_jit
@@ -116,7 +126,7 @@ def _measure(
     """The variables and status of one member, or of all. `method=None` is the closed form."""
 
     def one(knots: Array, drawn: _Drawn) -> tuple[Array, Array]:
-        pair = eqx.tree_at(lambda p: p.knots, path, jnp.stack([path.knots[..., 0], knots], axis=-1))
+        pair = Pair(path.members(0), eqx.tree_at(lambda p: p.knots, path, knots))
         valid = first_failure(drawn.result, outcome.result)
         if method is None:
             peak = peak_on_line(pair, drawn.shape, rtol)
@@ -143,8 +153,9 @@ def run_block(
     # Storage for the path costs as much as solving it on a line, so it starts small.
     steps = _LINE_STEPS if on_line else PATH_STEPS
     while True:
-        settings = flow_settings(potential, count, rtol, steps)
-        path, outcome = _flow(potential, rho0, drawn.state, settings)
+        path, outcome, tolerance = _flow(
+            potential, rho0, drawn.state, np.asarray(count), rtol, steps
+        )
         status = NAMES[int(code(outcome.result))]
         if status != "flow_max_steps" or steps >= _MOST_STEPS:
             break
@@ -156,7 +167,7 @@ def run_block(
         alone = [run_block(plan, count, indices[k : k + 1], np.zeros(1, int)) for k in wanted]
         return np.concatenate([a for a, _ in alone]), np.concatenate([b for _, b in alone])
 
-    options = settings.tolerance, rtol, None if on_line else plan.method_for(count)
+    options = tolerance, rtol, None if on_line else plan.method_for(count)
     if on_line or jax.default_backend() != "cpu":
         values, codes = _measure(path, outcome, drawn, None, *options)
         return np.asarray(values)[wanted], np.asarray(codes)[wanted]

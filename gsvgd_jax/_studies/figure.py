@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from .summary import rate
+from .summary import NORMAL_975, rate
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -23,7 +23,7 @@ def plot_rate(data: "xr.Dataset", title: str | None = None) -> "Figure":
 
     data, dim = data.sortby("N"), int(data.attrs["dim"])
     sizes, means, ratios = (data[name].to_numpy() for name in ("N", "sup_mean", "ratio"))
-    margin = 1.96 * data["sup_standard_error"].to_numpy()
+    margin = NORMAL_975 * data["sup_standard_error"].to_numpy()
     figure = Figure(figsize=(10, 4.2), dpi=130, layout="constrained")
     left, right = figure.subplots(1, 2, width_ratios=(3, 2))
 

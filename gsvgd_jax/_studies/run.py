@@ -1,6 +1,8 @@
 """`study`: the Monte Carlo estimate of E sup W₂² against N."""
 
 import collections
+import functools
+import importlib
 import os
 import time
 import warnings
@@ -11,6 +13,7 @@ from typing import TYPE_CHECKING
 
 import jax
 import numpy as np
+import threadpoolctl
 
 from .._flow.cloud import require_enough_points
 from .._gaussian import Gaussian, as_gaussian
@@ -43,6 +46,13 @@ def _cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+@functools.cache
+def _blas() -> threadpoolctl.ThreadpoolController:
+    # JAX takes its LAPACK from SciPy, and a controller sees only what is loaded already.
+    importlib.import_module("scipy.linalg")
+    return threadpoolctl.ThreadpoolController()
+
+
 def _results(plan: Plan, table: Table) -> Iterator[tuple[int, np.ndarray, np.ndarray, np.ndarray]]:
     """Compute what `table` lacks, in order, with a block on each core and few waiting."""
     x64 = jax.config.read("jax_enable_x64")
@@ -54,6 +64,8 @@ def _results(plan: Plan, table: Table) -> Iterator[tuple[int, np.ndarray, np.nda
 
     workers, waiting = _cores(), collections.deque()
     pool = ThreadPoolExecutor(workers)
+    # Each worker calls LAPACK, whose own threads would spin on the cores that the others need.
+    limit = _blas().limit(limits=1, user_api="blas")
     try:
         for size, status in zip(table.sizes, table.status, strict=True):
             width = plan.block_size(size)
@@ -67,6 +79,7 @@ def _results(plan: Plan, table: Table) -> Iterator[tuple[int, np.ndarray, np.nda
             yield waiting.popleft().result()
     finally:
         pool.shutdown(cancel_futures=True)
+        limit.restore_original_limits()
 
 
 def _as_sizes(sizes: Sequence[int], plan: Plan) -> list[int]:

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     import xarray as xr
 
 QUANTILES = (0.05, 0.25, 0.5, 0.75, 0.95, 0.99)
-_NORMAL_975 = 1.959963984540054
+NORMAL_975 = 1.959963984540054
 
 
 def rate(n: object, dim: int) -> np.ndarray:
@@ -51,7 +51,7 @@ def with_summary(data: "xr.Dataset") -> "xr.Dataset":
         centred = np.log(sizes[known]) - np.log(sizes[known]).mean()
         weights = centred / (centred @ centred)
         slope, rate_slope = weights @ np.log(means[known]), weights @ np.log(rates[known])
-        half = _NORMAL_975 * np.linalg.norm(weights * (errors / means)[known])
+        half = NORMAL_975 * np.linalg.norm(weights * (errors / means)[known])
 
     def described(dims: tuple, values: object, meaning: str) -> tuple:
         return dims, values, {"long_name": meaning}

@@ -20,7 +20,7 @@ from .._wasserstein.api import DEFAULT_RTOL
 from .._wasserstein.engines import Method, choose_method
 from .._wasserstein.line import match_on_line
 from .._wasserstein.problem import Points, Scalar
-from .curve import offset_and_stretch
+from .curve import Pair, offset_and_stretch
 from .search import conclude, flow_settings, peak_by_solves, peak_on_line
 
 LEAST_RTOL = 1e-9
@@ -62,7 +62,8 @@ def _search(
     start = jnp.stack([pack(rho0.mean, rho0.root), state], axis=-1)
     path, outcome = solve_path(potential, start, jnp.array(jnp.inf), settings)
 
-    fixed, z = frozen((path, shape))
+    pair = Pair(path.members(0), path.members(1))
+    fixed, z = frozen((pair, shape))
     if dim == 1 and method == "exact":
         line = match_on_line(z[:, 0], None)
         # B and B̂ keep their positive signs, so the order of the sites is that of z.
@@ -72,7 +73,7 @@ def _search(
         peak = peak_by_solves(fixed, z, aim, method, key, solvable, with_ends=False)
     peak = conclude(peak, fixed, frozen(outcome), settings.tolerance, rtol)
 
-    offset, stretch = offset_and_stretch(path.evaluate(peak.time))
+    offset, stretch = offset_and_stretch(*pair.at(peak.time))
     value = envelope(peak.value, offset - 2 * jnp.sum(matmul(shape, stretch) * peak.moments))
     result = first_failure(valid, peak.result)
     return Sup(*blank_unless(result, (value, peak.error, peak.time)), peak.num_solves, result)

@@ -7,64 +7,80 @@ bound is tight at the time that was solved.
 """
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, ArrayLike, Float, Int
 
 from .._flow.collocation import combine, lagrange_weights
 from .._flow.path import Path
-from .._geometry import unpack
+from .._geometry import State, unpack
 from .._linalg import Matrix, matmul, nuclear_norm
 from .._wasserstein.problem import Scalar
 
-# The states of the mean field and of the cloud, in that order.
-Pair = Float[Array, "d d+1 2"]
-
 # A path is scanned STRIDE steps at a time, at _GRID + 1 times in each.
 STRIDE = 8
-_GRID = 12
+_GRID = 10
+_WEIGHTS = [lagrange_weights(k / _GRID) for k in range(-1, _GRID + 2)]
 
 
-def offset_and_stretch(pair: Pair) -> tuple[Scalar, Matrix]:
+def offset_and_stretch(field: State, cloud: State) -> tuple[Scalar, Matrix]:
     """|μ̂ - μ|² + tr Σ + tr Σ̂, and M."""
-    (mean, root), (centre, spread) = unpack(pair[..., 0]), unpack(pair[..., 1])
+    (mean, root), (centre, spread) = unpack(field), unpack(cloud)
     return jnp.sum((centre - mean) ** 2) + jnp.sum(root**2 + spread**2), matmul(spread.T, root)
 
 
-def bound(pair: Pair, coupling: Matrix) -> Scalar:
+def bound(field: State, cloud: State, coupling: Matrix) -> Scalar:
     """The cost of the coupling K, at its best rotation."""
-    offset, stretch = offset_and_stretch(pair)
+    offset, stretch = offset_and_stretch(field, cloud)
     return offset - 2 * nuclear_norm(matmul(stretch.T, coupling))
 
 
-def bounds_at_knots(path: Path, coupling: Matrix, stride: Int[Array, ""]) -> Float[Array, "s 6"]:
-    """`bound` at the knots of one stride of steps."""
-    knots = lax.dynamic_slice_in_dim(path.knots, stride * STRIDE, STRIDE)
-    # Padding is infinite, which LAPACK does not take kindly.
-    knots = jnp.where(jnp.isfinite(knots), knots, 0.0)
-    return jax.vmap(jax.vmap(lambda pair: bound(pair, coupling)))(knots)
+class Pair(NamedTuple):
+    """The paths of the mean field and of a cloud, which share their steps."""
+
+    field: Path
+    cloud: Path
+
+    @property
+    def num_strides(self) -> Int[Array, ""]:
+        return (self.field.count + STRIDE - 1) // STRIDE
+
+    def at(self, t: Float[ArrayLike, ""]) -> tuple[State, State]:
+        return self.field.evaluate(t), self.cloud.evaluate(t)
+
+    def bounds_at_knots(self, coupling: Matrix, stride: Int[Array, ""]) -> Float[Array, "6 s"]:
+        """`bound` at the knots of one stride of steps."""
+        states = (lax.dynamic_slice_in_dim(path.knots, stride * STRIDE, STRIDE) for path in self)
+        # Padding is infinite, which LAPACK does not take kindly.
+        states = (jnp.where(jnp.isfinite(knots), knots, 0.0) for knots in states)
+        return jax.vmap(jax.vmap(lambda a, b: bound(a, b, coupling)), in_axes=1)(*states)
 
 
-def num_strides(path: Path) -> Int[Array, ""]:
-    """How many strides cover the path."""
-    return (path.count + STRIDE - 1) // STRIDE
-
-
-def _vertex(
-    left: Array, middle: Array, right: Array, low: object, high: object
-) -> tuple[Array, Array]:
+def _vertex(left: Array, middle: Array, right: Array, low: float, high: float) -> tuple[Array, Array]:
     """The top, within [low, high], of the parabola through values at -1, 0 and 1."""
     slope, bend = (right - left) / 2, jnp.maximum(2 * middle - left - right, 1e-300)
-    x = jnp.clip(slope / bend, jnp.asarray(low), jnp.asarray(high))
+    x = jnp.clip(slope / bend, low, high)
     return x, middle + x * (slope - bend * x / 2)
 
 
+def _tops(bounds: Float[Array, "bounds 6 s"]) -> tuple[Float[Array, " s"], Float[Array, " s"]]:
+    """The highest point of the least bound within each step, and the fraction at which it lies."""
+    knots = jnp.moveaxis(bounds, 1, 0)
+    # Unrolled, since XLA reduces slowly over a short axis.
+    grid = [combine(weights, knots).min(axis=0) for weights in _WEIGHTS]
+    height, position = grid[1], jnp.zeros_like(grid[1])
+    for k in range(_GRID + 1):
+        shift, top = _vertex(grid[k], grid[k + 1], grid[k + 2], -0.5 * (k > 0), 0.5 * (k < _GRID))
+        height, position = jnp.maximum(top, height), jnp.where(top > height, k + shift, position)
+    return height, position / _GRID
+
+
 def find_peak(
-    path: Path,
-    at_knots: Callable[[Int[Array, ""]], Float[Array, "bounds s 6"]],
+    pair: Pair,
+    at_knots: Callable[[Int[Array, ""]], Float[Array, "bounds 6 s"]],
     at_time: Callable[[Scalar], Scalar],
     tie: Callable[[Scalar], Scalar],
 ) -> tuple[Scalar, Scalar]:
@@ -74,39 +90,25 @@ def find_peak(
     solver's steps resolve the path, so a grid within each step finds every peak. The time is 0 or
     ∞ if that end comes within `tie(height)` of the top.
     """
-    fractions = np.arange(-1, _GRID + 2) / _GRID
-    weights = jax.vmap(lagrange_weights)(fractions)
-    # A vertex stays nearest to its own grid point, and inside its step.
-    reach = np.append(np.full(_GRID, 0.5), 0.0)[:, None]
+    path = pair.field
 
-    def profile(values: Float[Array, "bounds s 6"]) -> tuple[Array, Array]:
-        grid = combine(weights, jnp.moveaxis(values, -1, 0)).min(axis=1)
-        return _vertex(grid[:-2], grid[1:-1], grid[2:], -reach[::-1], reach)
+    def scan(stride: Int[Array, ""], best: tuple[Array, Array]) -> tuple[Array, Array]:
+        steps, (heights, fractions) = stride * STRIDE + jnp.arange(STRIDE), _tops(at_knots(stride))
+        higher = (steps < path.count) & (heights > best[0])
+        return jnp.where(higher, heights, best[0]), jnp.where(higher, steps + fractions, best[1])
 
-    def scan(stride: Int[Array, ""], best: tuple) -> tuple:
-        steps, values = stride * STRIDE + jnp.arange(STRIDE), at_knots(stride)
-        heights = jnp.where(steps < path.count, profile(values)[1].max(axis=0), -jnp.inf)
-        higher = heights > best[0]
-        return (
-            jnp.where(higher, heights, best[0]),
-            jnp.where(higher, steps, best[1]),
-            jnp.where(higher[None, :, None], values, best[2]),
-        )
-
-    blank = jnp.zeros_like(jax.eval_shape(at_knots, path.count))
-    start = jnp.full(STRIDE, -jnp.inf, float), jnp.zeros(STRIDE, int), blank
-    heights, steps, values = lax.fori_loop(0, num_strides(path), scan, start)
-    lane = jnp.argmax(heights)
-    shifts, heights = profile(values[:, lane, None])
-    point, step = jnp.argmax(heights[:, 0]), steps[lane]
-    spacing = (path.ts[step + 1] - path.ts[step]) / _GRID
-    time = path.ts[step] + (point + shifts[point, 0]) * spacing
+    start = jnp.full(STRIDE, -jnp.inf, float), jnp.zeros(STRIDE)
+    heights, positions = lax.fori_loop(0, pair.num_strides, scan, start)
+    position = positions[jnp.argmax(heights)]
+    step = jnp.minimum(position.astype(int), path.count - 1)
+    length = path.ts[step + 1] - path.ts[step]
+    time = path.ts[step] + (position - step) * length
 
     # The grid only interpolates the bound, so the peak is settled on the bound itself.
-    width = spacing / 64
+    width = length / 500
     centre = jnp.clip(time, width, path.end - width)
     around = lax.map(at_time, centre + width * jnp.array([-1.0, 0.0, 1.0]))
-    time = jnp.clip(centre + width * _vertex(*around, -16, 16)[0], 0, path.end)
+    time = jnp.clip(centre + width * _vertex(around[0], around[1], around[2], -16, 16)[0], 0, path.end)
     first, top, last = lax.map(at_time, jnp.array([0.0, time, jnp.inf]))
     time, top = jnp.where(top >= around[1], time, centre), jnp.maximum(top, around[1])
     height = jnp.maximum(top, jnp.maximum(first, last))

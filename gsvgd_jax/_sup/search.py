@@ -5,26 +5,25 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
 from .._control import select
 from .._flow.integrate import Outcome, Settings
-from .._flow.path import Path
 from .._linalg import Matrix, inverse, matmul, nuclear_norm
 from .._potentials.base import AbstractPotential
 from .._results import RESULTS, first_failure, require, succeeded
 from .._wasserstein.engines import Hint, Method, match
 from .._wasserstein.problem import Goal, Points, Scalar, rounding
-from .curve import STRIDE, bound, bounds_at_knots, find_peak, num_strides, offset_and_stretch
+from .curve import STRIDE, Pair, bound, find_peak, offset_and_stretch
 
 # How `rtol` is shared out: each solve, the bounds' last gap, and quadrature. The flow has the rest.
 _SOLVE_SHARE, _GAP_SHARE, _QUADRATURE_SHARE = 0.8, 0.08, 0.08
 _MAX_SOLVES = 24
 
 
-def flow_settings(potential: AbstractPotential, count: int, rtol: Scalar, steps: int) -> Settings:
+def flow_settings(potential: AbstractPotential, count: Int[ArrayLike, ""], rtol: Scalar, steps: int) -> Settings:
     """Tolerances for the flow. W₂ can be as small as sd / √N, so its errors count √N times over."""
-    tolerance = jnp.clip(0.005 * rtol / count**0.5, 1e-13, 1e-5)
+    tolerance = jnp.clip(0.005 * rtol / jnp.sqrt(count), 1e-13, 1e-5)
     quadrature = jnp.minimum(potential.tolerance, _QUADRATURE_SHARE * rtol)
     return Settings(tolerance, quadrature, -(-steps // STRIDE) * STRIDE)
 
@@ -41,29 +40,35 @@ class Peak(NamedTuple):
     result: RESULTS
 
 
-def _flow_error(path: Path, time: Scalar, value: Scalar, tolerance: Scalar) -> Scalar:
+def _spread(pair: Pair, time: Scalar | float) -> Scalar:
+    """tr Σ + tr Σ̂."""
+    field, cloud = pair.at(time)
+    return jnp.sum(field[:, :-1] ** 2 + cloud[:, :-1] ** 2)
+
+
+def _flow_error(pair: Pair, time: Scalar, value: Scalar, tolerance: Scalar) -> Scalar:
     """The effect on W₂² of moving the particles by twice the flow's tolerance, in sds."""
-    roots = path.evaluate(time)[:, :-1]
-    return 4 * tolerance * jnp.sqrt(value * jnp.sum(roots**2) / 2) + rounding(jnp.sum(roots**2))
+    spread = _spread(pair, time)
+    return 4 * tolerance * jnp.sqrt(value * spread / 2) + rounding(spread)
 
 
-def conclude(peak: Peak, path: Path, outcome: Outcome, tolerance: Scalar, rtol: Scalar) -> Peak:
+def conclude(peak: Peak, pair: Pair, outcome: Outcome, tolerance: Scalar, rtol: Scalar) -> Peak:
     """Add the errors of the flow, which was solved to `tolerance`, and judge the total."""
-    error = peak.error + _flow_error(path, peak.time, peak.value, tolerance)
+    error = peak.error + _flow_error(pair, peak.time, peak.value, tolerance)
     error = error + outcome.quadrature_error * peak.value
     accurate = require(error <= rtol * peak.value, RESULTS.sup_not_converged)
     return peak._replace(error=error, result=first_failure(outcome.result, peak.result, accurate))
 
 
-def peak_on_line(path: Path, coupling: Float[Array, "1 1"], rtol: Scalar) -> Peak:
+def peak_on_line(pair: Pair, coupling: Float[Array, "1 1"], rtol: Scalar) -> Peak:
     """In one dimension the sorted coupling is optimal at every time, so its bound is the curve."""
 
     def curve(t: Scalar) -> Scalar:
-        return bound(path.evaluate(t), coupling)
+        return bound(*pair.at(t), coupling)
 
     time, height = find_peak(
-        path,
-        lambda stride: bounds_at_knots(path, coupling, stride)[None],
+        pair,
+        lambda stride: pair.bounds_at_knots(coupling, stride)[None],
         curve,
         lambda height: _GAP_SHARE * rtol * height / 2,
     )
@@ -80,7 +85,7 @@ class _Solves(NamedTuple):
 
     values: Float[Array, " solves"]
     couplings: Float[Array, "solves d d"]
-    bounds: Float[Array, "solves steps 6"]
+    bounds: Float[Array, "solves 6 steps"]
     stretches: Float[Array, "solves 2 d d"]  # M and its inverse
     details: Float[Array, "solves N"]
 
@@ -95,7 +100,7 @@ class _Solves(NamedTuple):
 
 
 def peak_by_solves(
-    path: Path,
+    pair: Pair,
     shape: Points,
     rtol: Scalar,
     method: Method,
@@ -105,10 +110,9 @@ def peak_by_solves(
 ) -> Peak:
     """The sup for the standardised cloud `shape`. Nothing is solved unless the path is `valid`."""
     count, dim = shape.shape
-    spreads = [jnp.sum(path.evaluate(jnp.array(t))[:, :-1] ** 2) for t in (0.0, jnp.inf)]
+    wider = jnp.where(_spread(pair, jnp.inf) > _spread(pair, 0.0), jnp.inf, 0.0)
     # The shape error's turn is marked by a negative time. Alone, the wider end is the best guess.
-    forced = jnp.array([-1, 0, jnp.inf] if with_ends else [(spreads[1] > spreads[0]) * jnp.inf])
-    forced = jnp.where(jnp.isnan(forced), 0.0, forced)
+    forced = jnp.array([-1, 0, jnp.inf] if with_ends else [wider], float)
 
     def unfinished(carry: tuple) -> Bool[Array, ""]:
         best, _, height, _, _ = carry
@@ -121,7 +125,7 @@ def peak_by_solves(
         k = best.num_solves
         time = jnp.where(k < len(forced), forced[jnp.minimum(k, len(forced) - 1)], time)
         standard = jnp.array(2.0 * dim), jnp.eye(dim)
-        offset, stretch = select(time < 0, standard, offset_and_stretch(path.evaluate(time)))
+        offset, stretch = select(time < 0, standard, offset_and_stretch(*pair.at(time)))
         goal, hint = Goal(offset, _SOLVE_SHARE * rtol), solves.warm_start(k, stretch)
         subkey = jax.random.fold_in(key, k)
         found, detail = match(matmul(shape, stretch), None, goal, method, subkey, hint)
@@ -130,26 +134,28 @@ def peak_by_solves(
         coupling = coupling * found.h / nuclear_norm(stretch.T @ coupling)
 
         def fill(stride: Int[Array, ""], bounds: Array) -> Array:
-            values = bounds_at_knots(path, coupling, stride)
-            return lax.dynamic_update_slice(bounds, values[None], (k, stride * STRIDE, 0 * k))
+            values = pair.bounds_at_knots(coupling, stride)
+            return lax.dynamic_update_slice(bounds, values[None], (k, 0 * k, stride * STRIDE))
 
         solves = _Solves(
             solves.values.at[k].set(value),
             solves.couplings.at[k].set(coupling),
-            lax.fori_loop(0, num_strides(path), fill, solves.bounds),
+            lax.fori_loop(0, pair.num_strides, fill, solves.bounds),
             solves.stretches.at[k].set(jnp.stack([stretch, inverse(stretch)])),
             solves.details.at[k].set(detail),
         )
 
         def least(t: Scalar) -> Scalar:
-            pair = path.evaluate(t)
-            return lax.fori_loop(
-                0, k + 1, lambda i, low: jnp.minimum(low, bound(pair, solves.couplings[i])), jnp.inf
-            )
+            states = pair.at(t)
+
+            def lower(i: Int[Array, ""], low: Scalar) -> Scalar:
+                return jnp.minimum(low, bound(*states, solves.couplings[i]))
+
+            return lax.fori_loop(0, k + 1, lower, jnp.inf)
 
         following, height = find_peak(
-            path,
-            lambda stride: lax.dynamic_slice_in_dim(solves.bounds, stride * STRIDE, STRIDE, axis=1),
+            pair,
+            lambda stride: lax.dynamic_slice_in_dim(solves.bounds, stride * STRIDE, STRIDE, axis=2),
             least,
             lambda height: _GAP_SHARE * rtol * height / 2,
         )
@@ -166,7 +172,7 @@ def peak_by_solves(
     solves = _Solves(
         jnp.zeros(_MAX_SOLVES),
         jnp.zeros((_MAX_SOLVES, dim, dim)),
-        jnp.full((_MAX_SOLVES, len(path.knots), 6), 1e300, float),
+        jnp.full((_MAX_SOLVES, 6, len(pair.field.knots)), 1e300, float),
         jnp.zeros((_MAX_SOLVES, 2, dim, dim)),
         jnp.zeros((_MAX_SOLVES, count)),
     )

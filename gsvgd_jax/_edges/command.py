@@ -1,0 +1,73 @@
+"""The `gsvgd` command. JAX is imported only once the arguments have been parsed."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NoReturn
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: error: {message}\n")
+
+
+def _add_target(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("the target").add_argument
+    add("target", nargs="?", help="a CSV file, or model.py:name (default: Example 9.1)")
+    add("--formula", help='the model for a CSV file, such as "y ~ dose + age"')
+    add("--family", choices=("logistic", "poisson", "linear"), help="default: logistic")
+    add("--prior-scale", type=float, metavar="SD", help="of each coefficient (default: 5)")
+    add("--noise-scale", type=float, metavar="SD", help="of the linear family's noise")
+    add("--dim", type=int, help="the dimension of the example (default: 1), or of a plain function")
+    add("--epsilon", type=float, help="the ripple of the example (default: 0.1)")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="gsvgd", description="Projected Gaussian SVGD.")
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    about = "estimate E sup_t W2^2(particles, mean field) against N"
+    study = commands.add_parser("study", help=about, description=about)
+    _add_target(study)
+    add = study.add_argument
+    add("--sizes", type=int, nargs="+", metavar="N", help="numbers of particles, each above d")
+    add("--replicates", type=int, help="clouds of each size (default: 64 to 10,000, by cost)")
+    add("--seed", type=int, default=0, help="default: 0")
+    add("--start-mean", type=float, nargs="+", default=[0.0], metavar="X", help="default: 0")
+    add("--start-scale", type=float, nargs="+", default=[1.0], metavar="SD", help="default: 1")
+    add("--rtol", type=float, default=1e-3, help="relative accuracy of each sup (default: 0.001)")
+    add("--method", choices=("exact", "sampled", "ott"), help="W2 engine (default: the fastest)")
+    add("--out", type=Path, metavar="FOLDER", help="store the study here, or resume it")
+
+    about = "find the Gaussian nearest to the target in reverse KL"
+    fit = commands.add_parser("fit", help=about, description=about)
+    _add_target(fit)
+    fit.add_argument("--json", action="store_true", help="print names, mean and cov as JSON")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command, and return its exit status."""
+    args = _parser().parse_args(argv)
+    try:
+        return _run(args)
+    except KeyboardInterrupt:
+        kept = " Run the same command to resume." if getattr(args, "out", None) else ""
+        print(f"\ngsvgd: interrupted.{kept}", file=sys.stderr)
+        return 130
+
+
+def _run(args: argparse.Namespace) -> int:
+    import jax
+
+    jax.config.update("jax_enable_x64", True)
+
+    from .._results import InputError, SolverError
+    from .reports import run_fit, run_study
+
+    try:
+        return {"study": run_study, "fit": run_fit}[args.command](args)
+    except (InputError, SolverError, OSError) as error:
+        print("gsvgd: error:", *str(error).split(), file=sys.stderr)
+        return 1

@@ -1,0 +1,106 @@
+"""The potential and the start that a command line names."""
+
+import argparse
+import runpy
+import sys
+import traceback
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from .._gaussian import Gaussian
+from .._potentials.base import AbstractPotential
+from .._potentials.cosine import cosine_example
+from .._potentials.families import FAMILIES
+from .._potentials.function import FunctionPotential
+from .._potentials.glm import GLM
+from .._results import InputError
+
+_OPTIONS = {
+    "the example": {"dim", "epsilon"},
+    "a table": {"formula", "family", "prior_scale", "noise_scale"},
+    "a Python file": {"dim"},
+}
+
+
+class Target(NamedTuple):
+    """A potential, a line that describes it, and the names of its coordinates."""
+
+    potential: AbstractPotential
+    title: str
+    names: list[str]
+
+
+def _numbered(potential: AbstractPotential, title: str) -> Target:
+    names = [f"x{k}" for k in range(potential.dim)]
+    return Target(potential, f"{title}, d = {potential.dim}", names)
+
+
+def _from_table(path: Path, args: argparse.Namespace) -> Target:
+    from .tables import read_design
+
+    if args.formula is None:
+        raise InputError('A table needs --formula, such as --formula "y ~ dose".')
+    name = args.family or "logistic"
+    if (name == "linear") != (args.noise_scale is not None):
+        raise InputError("--family linear needs --noise-scale, and no other family takes it.")
+    names, features, response = read_design(path, args.formula)
+    family = FAMILIES[name]
+    for row in response.index[~np.asarray(family.accepts(response.to_numpy()))][:1]:
+        raise InputError(
+            f"{path}, row {row}, column {response.name!r}: the response is {response[row]:g}, but "
+            f"the {name} family needs {family.responses}. Choose another with --family."
+        )
+    prior_scale = 5.0 if args.prior_scale is None else args.prior_scale
+    potential = GLM(features, response, name, prior_scale, noise_scale=args.noise_scale)
+    title = f"{path.name}: {args.formula} ({name}, {len(response)} rows), d = {len(names)}"
+    return Target(potential, title, names)
+
+
+def _from_python(target: str, dim: int | None) -> Target:
+    file, _, name = target.rpartition(":")
+    if not file:
+        raise InputError(f"Name the potential in the file too, as in {target}:potential.")
+    path = Path(file).resolve(strict=True)
+    sys.path.insert(0, str(path.parent))
+    try:
+        found = runpy.run_path(str(path)).get(name)
+        if callable(found) and not isinstance(found, AbstractPotential) and dim is not None:
+            found = FunctionPotential(found, dim)
+    except Exception as error:
+        lines = [f.lineno for f in traceback.extract_tb(error.__traceback__) if f.filename == str(path)]
+        where = f", line {lines[-1]}" if lines else ""
+        raise InputError(f"{file}{where}: {type(error).__name__}: {error}") from None
+    if not callable(found):
+        raise InputError(f"{file} defines no potential or function named {name!r}.")
+    if not isinstance(found, AbstractPotential):
+        raise InputError(f"{target} is a plain function, so give its dimension with --dim.")
+    if dim not in (None, found.dim):
+        raise InputError(f"--dim is {dim}, but {target} has dimension {found.dim}.")
+    return _numbered(found, f"{path.name}:{name}")
+
+
+def load_target(args: argparse.Namespace) -> Target:
+    """The target of a command. An option that it would ignore is an error."""
+    is_python = args.target is not None and (".py:" in args.target or args.target.endswith(".py"))
+    kind = "the example" if args.target is None else "a Python file" if is_python else "a table"
+    for option in sorted(set().union(*_OPTIONS.values()) - _OPTIONS[kind]):
+        if getattr(args, option) is not None:
+            raise InputError(f"--{option.replace('_', '-')} does not apply to {kind}.")
+    if args.target is None:
+        epsilon = 0.1 if args.epsilon is None else args.epsilon
+        potential = cosine_example(epsilon, 1 if args.dim is None else args.dim)
+        return _numbered(potential, f"Example 9.1, epsilon = {epsilon:g}")
+    return _from_python(args.target, args.dim) if is_python else _from_table(Path(args.target), args)
+
+
+def load_start(args: argparse.Namespace, dim: int) -> Gaussian:
+    """N(--start-mean, diag(--start-scale²)); each is one number, or one for each coordinate."""
+    for option, values in (("mean", args.start_mean), ("scale", args.start_scale)):
+        if len(values) not in (1, dim):
+            raise InputError(f"--start-{option} takes 1 or d = {dim} numbers, not {len(values)}.")
+    if min(args.start_scale) <= 0:
+        raise InputError("--start-scale must be positive.")
+    mean, scale = (np.broadcast_to(x, dim) for x in (args.start_mean, args.start_scale))
+    return Gaussian(mean, np.diag(scale**2))
