@@ -22,7 +22,9 @@ HORIZON = 12.0
 def scipy_loop(V, replicates=300):
     """Seconds a replicate: DOP853 at 1e-6 on the particles, and the closed form at 64 times."""
     q, c = float(V.precision[0, 0]), float(V.center[0])
-    ripple = [tuple(map(float, k)) for k in zip(V.amplitudes, V.frequencies[:, 0], V.phases, strict=True)]
+    ripple = [
+        tuple(map(float, k)) for k in zip(V.amplitudes, V.frequencies[:, 0], V.phases, strict=True)
+    ]
 
     def drift(mean, variance):
         m, gamma = q * (mean - c), q
@@ -50,19 +52,24 @@ def scipy_loop(V, replicates=300):
 
 
 def ott_along_paths(V, rho0, carry):
-    """Seconds a replicate, and the setting, for the cheapest ott whose sups are within 0.1% rms.
+    """Seconds a replicate, and the setting, for the cheapest ott that is within 0.1% rms.
 
-    Its flows are free. With `carry`, each solve after the first starts from the one before.
+    It is judged on what a study reports: the first value, the last and the largest. Its flows are
+    free. With `carry`, each solve after the first starts from the one before.
     """
     ts = np.append(0, np.geomspace(0.05, HORIZON, 15))
     field = gs.solve_moments(V, rho0, ts)
     laws = list(zip(np.asarray(field.mean), np.asarray(field.cov), strict=True))
     clouds = [gs.replicate_points(rho0, N, k) for k in range(4)]
     paths = [np.asarray(gs.solve_particles(V, cloud, ts).points) for cloud in clouds]
-    truths = [
-        max(gs.w2_squared(x, gs.Gaussian(*law), rtol=1e-6).value for x, law in zip(p, laws, strict=True))
-        for p in paths
-    ]
+
+    def reported(values):
+        return np.array([values[0], values[-1], max(values)])
+
+    def exact(points, law):
+        return float(gs.w2_squared(points, gs.Gaussian(*law), rtol=1e-6).value)
+
+    truths = [reported(list(map(exact, path, laws))) for path in paths]
 
     def sup(path, first, later, power, rate):
         carried, values = 0.0, []
@@ -71,19 +78,21 @@ def ott_along_paths(V, rho0, carry):
             value, found = ott_w2(points, *law, steps, power, step, k, carried)
             carried = found if carry else 0.0
             values.append(value)
-        return max(values)
+        return reported(values)
 
-    firsts = (400, 800, 1600) if carry else (400, 600, 800, 1200, 1600, 2400, 3200)
-    settings = itertools.product(firsts, (50, 100, 200, 400, 800) if carry else (0,), (15, 16, 17))
+    firsts = (800, 1600, 2400) if carry else (600, 800, 1200, 1600, 2400, 3200)
+    settings = itertools.product(
+        firsts, (100, 200, 400, 600, 800, 1200) if carry else (0,), (15, 16, 17)
+    )
     # A step of 256 points costs about as much as evaluating 1,500.
     cost = lambda s: s[0] + 15 * (s[1] or s[0]) + 16 * 2 ** s[2] / 1500  # noqa: E731
     for setting, rate in itertools.product(sorted(settings, key=cost), (0.01, 0.025)):
         errors = []
         for path, truth in zip(paths, truths, strict=True):
             errors.append(sup(path, *setting, rate) / truth - 1)
-            if np.sum(np.square(errors)) > len(paths) * 1e-6:
+            if np.sum(np.square(errors), axis=0).max() > len(paths) * 1e-6:
                 break
-        if rms(errors) <= 1e-3:
+        if max(map(rms, np.transpose(errors))) <= 1e-3:
             return timed(lambda s=setting, r=rate: sup(paths[0], *s, r), 1)[2], (*setting, rate)
     return np.nan, "0.1% not reached"
 

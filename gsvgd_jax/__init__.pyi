@@ -21,8 +21,6 @@ from ._potentials.quadratic import Quadratic as Quadratic
 from ._results import RESULTS as RESULTS
 from ._results import InputError as InputError
 from ._results import SolverError as SolverError
-from ._wasserstein.api import W2 as W2
-from ._wasserstein.api import w2_squared as w2_squared
 from ._studies.draws import replicate_points as replicate_points
 from ._studies.figure import plot_rate as plot_rate
 from ._studies.run import FailedReplicatesWarning as FailedReplicatesWarning
@@ -31,3 +29,5 @@ from ._studies.store import open_study as open_study
 from ._studies.summary import rate as rate
 from ._sup.api import Sup as Sup
 from ._sup.api import sup_w2_squared as sup_w2_squared
+from ._wasserstein.api import W2 as W2
+from ._wasserstein.api import w2_squared as w2_squared

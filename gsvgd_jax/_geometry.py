@@ -55,8 +55,9 @@ def whitened_residual(state: State, at: Expectations) -> Float[Array, "d d+1"]:
 
 def reachable(tolerance: Float[ArrayLike, ""], state: State, at: Expectations) -> Float[Array, ""]:
     """`tolerance`, or the rounding error of `whitened_residual` where that is larger."""
-    size = jnp.abs(state)
-    worst = matmul(size[:, :-1].T, matmul(jnp.abs(at.hessian), size))
+    mean, root = unpack(state)
+    in_products = matmul(abs(root.T), matmul(abs(at.hessian), abs(root)))
+    worst = pack(matvec(abs(matmul(root.T, at.hessian)), abs(mean)), in_products)
     floor = 2 * jnp.finfo(float).eps * jnp.sqrt(jnp.sum(worst**2))
     # Without the cap, a covariance that runs away would pass for converged.
     return jnp.maximum(tolerance, jnp.minimum(floor, 1e-3))

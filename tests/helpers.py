@@ -20,6 +20,11 @@ def reference(name):
     return json.loads((HERE / "reference" / f"{name}.json").read_text())
 
 
+def approx(expected, rel=None, abs=None):
+    """`pytest.approx`, which cannot take a JAX array itself."""
+    return pytest.approx(np.asarray(expected)[()], rel, abs)
+
+
 def cases(name, label="name"):
     return pytest.mark.parametrize("case", reference(name), ids=lambda case: str(case[label]))
 

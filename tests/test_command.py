@@ -55,7 +55,18 @@ def test_a_python_file_with_its_own_start(run, tmp_path, name, extra):
         "potential = gs.Quadratic([1.0], [[4.0]])\n"
     )
     start = "--start-mean", -1, "--start-scale", 0.5
-    words = "study", f"model.py:{name}", *extra, *start, "--sizes", 8, "--replicates", 9, "--out", "a"
+    words = (
+        "study",
+        f"model.py:{name}",
+        *extra,
+        *start,
+        "--sizes",
+        8,
+        "--replicates",
+        9,
+        "--out",
+        "a",
+    )
     assert run(*words)[0] == 0
     expected = gs.study(gs.Quadratic([1], [[4]]), gs.Gaussian([-1], [[0.25]]), [8], 9)
     np.testing.assert_allclose(gs.open_study("a").sup_w2_squared, expected.sup_w2_squared, 1e-3)

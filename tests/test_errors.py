@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import standard
+from helpers import approx, standard
 
 import gsvgd_jax as gs
 
@@ -81,15 +81,23 @@ def test_lists_integers_and_float32_are_promoted():
     rho = gs.Gaussian([0, 0], np.eye(2, dtype=np.float32))
     found = gs.w2_squared(jnp.asarray(CLOUD, jnp.float32), rho)
     assert rho.mean.dtype == rho.cov.dtype == found.value.dtype == jnp.float64
-    assert found.value == pytest.approx(gs.w2_squared(CLOUD.tolist(), RHO).value, rel=1e-6)
+    assert found.value == approx(gs.w2_squared(CLOUD.tolist(), RHO).value, rel=1e-6)
 
 
 @pytest.mark.parametrize(
     "call",
-    [lambda: standard(1), lambda: gs.fit(V), lambda: gs.study(V, RHO), lambda: gs.w2_squared(CLOUD, RHO)],
+    [
+        lambda: standard(1),
+        lambda: gs.fit(V),
+        lambda: gs.study(V, RHO),
+        lambda: gs.w2_squared(CLOUD, RHO),
+    ],
 )
 def test_x64_off_gives_the_line_to_add(call):
-    with jax.enable_x64(False), pytest.raises(gs.InputError, match=r'update\("jax_enable_x64", True\)'):
+    with (
+        jax.enable_x64(False),
+        pytest.raises(gs.InputError, match=r'update\("jax_enable_x64", True\)'),
+    ):
         call()
 
 

@@ -1,7 +1,7 @@
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import cases, glm, spd, whitened_error
+from helpers import approx, cases, glm, spd, whitened_error
 from scipy.optimize import brentq
 
 import gsvgd_jax as gs
@@ -20,9 +20,9 @@ def test_the_example_solves_its_scalar_equation(black_box):
     V = gs.cosine_example(0.1)
     found = gs.fit(gs.FunctionPotential(V, 1) if black_box else V)
     variance = brentq(lambda s: s * (1 - 0.1 * np.exp(-s / 2)) - 1, 0.5, 2, xtol=1e-14)
-    assert found.gaussian.cov[0, 0] == pytest.approx(variance, rel=1e-8)
-    assert found.gaussian.mean[0] == pytest.approx(0, abs=1e-9)
-    assert found.energy == pytest.approx(gs.energy(V, found.gaussian), abs=1e-9)
+    assert found.gaussian.cov[0, 0] == approx(variance, rel=1e-8)
+    assert found.gaussian.mean[0] == approx(0, abs=1e-9)
+    assert found.energy == approx(gs.energy(V, found.gaussian), abs=1e-9)
 
 
 @pytest.mark.parametrize(("scale", "condition", "far"), [(1e-6, 1, 1), (1e6, 10, 0), (1, 1e8, 1e3)])
@@ -53,4 +53,4 @@ def test_an_improper_target_is_named(fn):
 def test_a_double_well_fits_from_its_saddle():
     found = gs.fit(gs.FunctionPotential(lambda x: jnp.sum(x**4 / 4 - x**2 / 2), 1)).gaussian
     # At mean 0, stationarity is s(3s - 1) = 1.
-    assert found.cov[0, 0] == pytest.approx((1 + np.sqrt(13)) / 6, rel=1e-8)
+    assert found.cov[0, 0] == approx((1 + np.sqrt(13)) / 6, rel=1e-8)

@@ -3,7 +3,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import cases, gaussian, glm, reference, ripples, standard, whitened_error
+from helpers import approx, cases, gaussian, glm, reference, ripples, standard, whitened_error
 
 import gsvgd_jax as gs
 
@@ -17,7 +17,9 @@ def problem(index):
 
 @cases("flows")
 def test_reference_moments(case):
-    flow = gs.solve_moments(gs.CosineSum(**case["potential"]), gs.Gaussian(**case["start"]), case["ts"])
+    flow = gs.solve_moments(
+        gs.CosineSum(**case["potential"]), gs.Gaussian(**case["start"]), case["ts"]
+    )
     assert whitened_error(flow.mean, flow.cov, case["mean"], case["cov"]) < 1e-6
 
 
@@ -58,7 +60,7 @@ def test_energy_falls_to_the_optimum(dim):
         flow, best = gs.solve_moments(V, gaussian(rng, dim), TS), gs.fit(V)
         path = np.asarray(energies(V, flow.mean, flow.cov))
         assert np.all(np.diff(path[:6]) < 0) and np.all(np.diff(path) < 1e-12)
-        assert path[-1] == pytest.approx(best.energy, abs=1e-10)
+        assert path[-1] == approx(best.energy, abs=1e-10)
         optimum = best.gaussian
         assert whitened_error(flow.mean[-1], flow.cov[-1], optimum.mean, optimum.cov) < 1e-6
 
@@ -67,7 +69,9 @@ def test_energy_falls_to_the_optimum(dim):
 def test_the_scalar_flow_has_a_closed_form(variance):
     """With mean 0 and V = x²/2, ṡ = 2s(1 - s) is logistic growth."""
     flow = gs.solve_moments(gs.Quadratic([0], [[1]]), gs.Gaussian([0], [[variance]]), 2 * TS)
-    np.testing.assert_allclose(flow.cov.ravel(), 1 / (1 + (1 / variance - 1) * np.exp(-4 * TS)), 2e-6)
+    np.testing.assert_allclose(
+        flow.cov.ravel(), 1 / (1 + (1 / variance - 1) * np.exp(-4 * TS)), 2e-6
+    )
 
 
 def test_the_smallest_cloud_reaches_a_limit_with_the_optimal_moments():

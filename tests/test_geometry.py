@@ -3,7 +3,7 @@
 import jax
 import numpy as np
 import pytest
-from helpers import gaussian, ripples
+from helpers import approx, gaussian, ripples
 from scipy.linalg import solve_sylvester, sqrtm
 
 import gsvgd_jax as gs
@@ -54,7 +54,7 @@ def test_the_mobility_is_a_sum_of_squares(dim):
         rho, a, B = gaussian(rng, dim), rng.normal(size=dim), symmetric(rng, dim)
         u, S = gs.SteinMobility().in_covariance(rho, (a, B))
         squares = np.sum((2 * B @ rho.cov + np.outer(a, rho.mean)) ** 2) + a @ a
-        assert a @ u + np.sum(B * S) == pytest.approx(squares, rel=1e-12)
+        assert a @ u + np.sum(B * S) == approx(squares, rel=1e-12)
 
 
 def test_the_mobility_is_self_adjoint():
@@ -62,4 +62,4 @@ def test_the_mobility_is_self_adjoint():
     rho = gaussian(rng, 3)
     v, w = ((rng.normal(size=3), symmetric(rng, 3)) for _ in range(2))
     Pv, Pw = (gs.SteinMobility()((rho.mean, rho.cov), x) for x in (v, w))
-    assert w[0] @ Pv[0] + np.sum(w[1] * Pv[1]) == pytest.approx(v[0] @ Pw[0] + np.sum(v[1] * Pw[1]))
+    assert w[0] @ Pv[0] + np.sum(w[1] * Pv[1]) == approx(v[0] @ Pw[0] + np.sum(v[1] * Pw[1]))

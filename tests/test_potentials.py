@@ -3,7 +3,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import gaussian, ripples, spd, standard
+from helpers import approx, gaussian, ripples, spd, standard
 from scipy import integrate, special, stats
 
 import gsvgd_jax as gs
@@ -43,13 +43,13 @@ def test_values_follow_their_definitions():
     ones = counts > 0
     logistic = -stats.bernoulli.logpmf(ones, special.expit(u)).sum()
     poisson = -(stats.poisson.logpmf(counts, np.exp(u)) + special.gammaln(counts + 1)).sum()
-    assert gs.GLM(features, ones)(x) == pytest.approx(logistic + prior)
-    assert gs.GLM(features, counts, "poisson")(x) == pytest.approx(poisson + prior)
+    assert gs.GLM(features, ones)(x) == approx(logistic + prior)
+    assert gs.GLM(features, counts, "poisson")(x) == approx(poisson + prior)
     linear = gs.GLM(features, counts, "linear", noise_scale=2)
-    assert linear(x) == pytest.approx(np.sum((u - counts) ** 2) / 8 + prior)
-    assert gs.cosine_example(0.1, 2)(x) == pytest.approx(np.sum(x**2 / 2 + 0.1 * (1 + np.cos(x))))
+    assert linear(x) == approx(np.sum((u - counts) ** 2) / 8 + prior)
+    assert gs.cosine_example(0.1, 2)(x) == approx(np.sum(x**2 / 2 + 0.1 * (1 + np.cos(x))))
     cov = spd(rng, 2)
-    assert gs.Quadratic([1, 1], cov)(x) == pytest.approx((x - 1) @ np.linalg.solve(cov, x - 1) / 2)
+    assert gs.Quadratic([1, 1], cov)(x) == approx((x - 1) @ np.linalg.solve(cov, x - 1) / 2)
 
 
 @KINDS
@@ -64,7 +64,7 @@ def test_expectations_match_a_dense_grid(kind):
     value, m, gamma = (np.tensordot(w, np.asarray(part), 1) for part in local)
     np.testing.assert_allclose(gs.moments(V, rho)[0], m, atol=1e-9)
     np.testing.assert_allclose(gs.moments(V, rho)[1], gamma, atol=1e-9)
-    assert gs.energy(V, rho) == pytest.approx(value - np.linalg.slogdet(rho.cov)[1] / 2, abs=1e-8)
+    assert gs.energy(V, rho) == approx(value - np.linalg.slogdet(rho.cov)[1] / 2, abs=1e-8)
     curvatures = np.linalg.eigvalsh(local[2][w > 1e-9])
     assert V.alpha > 0
     assert V.alpha <= curvatures.min() + 1e-12
@@ -85,9 +85,9 @@ def test_logistic_moments_hold_at_every_sd(sd):
 
         found = gs.expectations(V, gs.Gaussian([mean], [[sd**2]]))
         slope = expect(lambda u: special.expit(u) * special.expit(-u))
-        assert found.value == pytest.approx(expect(lambda u: np.logaddexp(0, u)), 1e-9, 1e-9)
-        assert found.gradient[0] == pytest.approx(expect(special.expit), abs=1e-10)
-        assert found.hessian[0, 0] == pytest.approx(slope, abs=2e-10 / max(sd, 1))
+        assert found.value == approx(expect(lambda u: np.logaddexp(0, u)), 1e-9, 1e-9)
+        assert found.gradient[0] == approx(expect(special.expit), abs=1e-10)
+        assert found.hessian[0, 0] == approx(slope, abs=2e-10 / max(sd, 1))
 
 
 def assert_within_reported_error(V, rho):
@@ -135,4 +135,4 @@ def test_a_module_with_parameters_is_a_potential():
     def energy(weight):
         return gs.energy(gs.FunctionPotential(Quartic(weight), 2), standard(2))
 
-    assert jax.value_and_grad(energy)(jnp.array(0.5)) == pytest.approx((3.0, 6.0))
+    assert jax.value_and_grad(energy)(jnp.array(0.5)) == approx((3.0, 6.0))

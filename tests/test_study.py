@@ -3,7 +3,7 @@ import warnings
 import numpy as np
 import pytest
 import xarray as xr
-from helpers import HERE, gaussian, reference, ripples, sizes, standard
+from helpers import HERE, approx, gaussian, reference, ripples, sizes, standard
 from scipy.linalg import sqrtm
 
 import gsvgd_jax as gs
@@ -36,7 +36,9 @@ def test_a_replicate_is_what_the_single_calls_give(dim):
         ts = np.concatenate([[0], np.geomspace(0.05, 30, 40), [np.inf]])
         field, clouds = gs.solve_moments(V, rho0, ts), gs.solve_particles(V, x, ts).points
         laws = map(gs.Gaussian, field.mean, field.cov)
-        curve = [gs.w2_squared(c, law, rtol=1e-8).value for c, law in zip(clouds, laws, strict=True)]
+        curve = [
+            gs.w2_squared(c, law, rtol=1e-8).value for c, law in zip(clouds, laws, strict=True)
+        ]
         root = sqrtm(np.atleast_2d(np.cov(x.T, bias=True)))
         shape = (x - x.mean(axis=0)) @ np.linalg.inv(root)
         expected = {
@@ -47,7 +49,7 @@ def test_a_replicate_is_what_the_single_calls_give(dim):
             + np.sum((root - sqrtm(rho0.cov)) ** 2),
         }
         for name, value in expected.items():
-            assert row[name] == pytest.approx(value, rel=1e-3), name
+            assert row[name] == approx(value, rel=1e-3), name
         assert max(curve) - row.error <= row.sup_w2_squared <= 1.02 * max(curve)
 
 
@@ -58,13 +60,15 @@ def test_the_summary():
     np.testing.assert_allclose(data.sup_mean, sups.mean(axis=1))
     np.testing.assert_allclose(data.sup_standard_error, sups.std(axis=1, ddof=1) / 2000**0.5)
     np.testing.assert_allclose(data.sup_quantile.sel(level=0.5), np.median(sups, axis=1))
-    np.testing.assert_allclose(data.ratio, sups.mean(axis=1) * n / (1 + np.log(np.log(np.e**np.e + n))))
-    assert data.slope == pytest.approx(np.polyfit(np.log(n), np.log(sups.mean(axis=1)), 1)[0])
+    np.testing.assert_allclose(
+        data.ratio, sups.mean(axis=1) * n / (1 + np.log(np.log(np.e**np.e + n)))
+    )
+    assert data.slope == approx(np.polyfit(np.log(n), np.log(sups.mean(axis=1)), 1)[0])
     rng = np.random.default_rng(0)
     means = np.array([rng.choice(row, (1000, 2000)).mean(axis=1) for row in sups])
     low, high = np.quantile(np.polyfit(np.log(n), np.log(means), 1)[0], [0.025, 0.975])
-    assert data.slope_high - data.slope_low == pytest.approx(high - low, rel=0.15)
-    assert gs.rate(100, 2) == pytest.approx((1 + np.log(100)) ** 2 / 100)
+    assert data.slope_high - data.slope_low == approx(high - low, rel=0.15)
+    assert gs.rate(100, 2) == approx((1 + np.log(100)) ** 2 / 100)
 
 
 def test_a_replicate_depends_only_on_the_seed_its_size_and_its_index():
@@ -83,7 +87,7 @@ def test_failed_replicates_are_counted_and_leave_the_rest_alone():
     failed = (data.status != 0).to_numpy()
     assert 0 < failed.sum() == data.failed == 48 - data.completed
     assert np.isnan(data.sup_w2_squared[failed]).all()
-    assert data.sup_mean == pytest.approx(data.sup_w2_squared[~failed].to_numpy().mean())
+    assert data.sup_mean == approx(data.sup_w2_squared[~failed].to_numpy().mean())
     assert np.isfinite(gs.study(V, rho0, [2], 16).sup_w2_squared).all()
 
 

@@ -1,7 +1,7 @@
 import jax
 import numpy as np
 import pytest
-from helpers import cases, gaussian, ripples, sizes, w2_on_line
+from helpers import approx, cases, gaussian, ripples, sizes, w2_on_line
 
 import gsvgd_jax as gs
 
@@ -14,7 +14,7 @@ def test_reference_sups(case):
         found = gs.sup_w2_squared(V, case["points"], rho0, rtol=rtol)
         assert abs(found.value - truth) <= found.error + 1e-9
         assert found.error <= rtol * found.value
-        assert found.time == (np.inf if time is None else pytest.approx(time, rel=0.03))
+        assert found.time == (np.inf if time is None else approx(time, rel=0.03))
         assert found.num_solves <= 5
 
 
@@ -22,7 +22,9 @@ def hard_problem(rng, dim, count):
     """A narrow start and a strong, far or tight target: the flows part and meet again sharply."""
     base, scale = ripples(rng, dim), 10 ** rng.uniform(-1.5, 0.5)
     centre = base.center * 10 ** rng.uniform(0, 1.3)
-    V = gs.CosineSum(base.precision / scale**2, centre, base.amplitudes, base.frequencies, base.phases)
+    V = gs.CosineSum(
+        base.precision / scale**2, centre, base.amplitudes, base.frequencies, base.phases
+    )
     start = gaussian(rng, dim)
     rho0 = gs.Gaussian(start.mean, start.cov * 10 ** rng.uniform(-6, 1))
     return V, np.asarray(rho0.sample(jax.random.key(rng.integers(2**30)), count)), rho0
@@ -75,4 +77,4 @@ def test_a_shrinking_flow_peaks_at_the_start():
     points = np.array([[-1.0], [0.5]])
     found = gs.sup_w2_squared(gs.Quadratic([0], [[0.01]]), points, gs.Gaussian([0], [[1]]))
     assert found.time == 0
-    assert found.value == pytest.approx(w2_on_line(points[:, 0]), rel=1e-12)
+    assert found.value == approx(w2_on_line(points[:, 0]), rel=1e-12)

@@ -1,7 +1,17 @@
 import jax
 import numpy as np
 import pytest
-from helpers import cases, gaussian, product_grid, reference, rotation, sizes, standard, w2_on_line
+from helpers import (
+    approx,
+    cases,
+    gaussian,
+    product_grid,
+    reference,
+    rotation,
+    sizes,
+    standard,
+    w2_on_line,
+)
 
 import gsvgd_jax as gs
 
@@ -55,7 +65,18 @@ def hard_cloud(kind, rng, dim, count=64):
 
 HARD = pytest.mark.parametrize(
     "kind",
-    "duplicates,near duplicates,clusters,tight clusters,heavy tails,flat,integers,sphere,one place,far".split(","),
+    [
+        "duplicates",
+        "near duplicates",
+        "clusters",
+        "tight clusters",
+        "heavy tails",
+        "flat",
+        "integers",
+        "sphere",
+        "one place",
+        "far",
+    ],
 )
 
 
@@ -76,7 +97,7 @@ def test_exact_on_product_grids(dim, condition):
     rng = np.random.default_rng(0)
     for _ in range(3):
         points, rho, truth = product_grid(rng, {2: (8, 8), 3: (4, 4, 4)}[dim], condition)
-        assert gs.w2_squared(points, rho, rtol=1e-9).value == pytest.approx(truth, rel=1e-9)
+        assert gs.w2_squared(points, rho, rtol=1e-9).value == approx(truth, rel=1e-9)
 
 
 @pytest.mark.parametrize("dim", [2, 3])
@@ -85,7 +106,7 @@ def test_a_collinear_cloud_reduces_to_a_line(dim):
     t = rng.normal(size=64)
     points = np.outer(t, rotation(rng, dim)[0])
     truth = w2_on_line(t) + dim - 1
-    assert gs.w2_squared(points, standard(dim), rtol=1e-9).value == pytest.approx(truth, rel=1e-9)
+    assert gs.w2_squared(points, standard(dim), rtol=1e-9).value == approx(truth, rel=1e-9)
 
 
 @pytest.mark.parametrize(("dim", "rtol"), [(1, 1e-9), (2, 1e-9), (3, 1e-9), (5, 1e-3)])
@@ -97,7 +118,7 @@ def test_invariances(dim, rtol):
         linear, shift = scale * rotation(rng, dim), 10 * scale * rng.normal(size=dim)
         image = gs.Gaussian(linear @ rho.mean + shift, linear @ rho.cov @ linear.T)
         moved = gs.w2_squared(rng.permutation(points) @ linear.T + shift, image, rtol=rtol)
-        assert moved.value / scale**2 == pytest.approx(base, rel=2 * rtol)
+        assert moved.value / scale**2 == approx(base, rel=2 * rtol)
 
 
 @sizes(30, 400)
@@ -119,11 +140,10 @@ def test_the_error_is_honest(family, size):
 def test_weights_are_repeats(dim, rtol):
     rng = np.random.default_rng(0)
     points, rho = rng.normal(size=(24, dim)), gaussian(rng, dim)
-    repeats = rng.multinomial(64, np.full(24, 1 / 24))
-    assert (repeats == 0).any()
+    repeats = rng.multinomial(64, (np.arange(24) > 1) / 22)
     weighted = gs.w2_squared(points, rho, weights=repeats, rtol=rtol)
     repeated = gs.w2_squared(np.repeat(points, repeats, axis=0), rho, rtol=rtol)
-    assert weighted.value == pytest.approx(repeated.value, rel=2 * rtol)
+    assert weighted.value == approx(repeated.value, rel=2 * rtol)
 
 
 @pytest.mark.parametrize("dim", [1, 2, 3])
@@ -135,7 +155,7 @@ def test_the_map_is_feasible_and_costs_the_value(dim):
     owners = np.asarray(found.assign(x))
     np.testing.assert_allclose(np.bincount(owners) / len(x), 1 / 64, rtol=0.1)
     costs = np.sum((x - found.transport(x)) ** 2, axis=1)
-    assert costs.mean() == pytest.approx(found.value, rel=0.02)
+    assert costs.mean() == approx(found.value, rel=0.02)
     np.testing.assert_allclose(x[owners == 5].mean(axis=0), found.centroids[5], atol=0.05)
 
 

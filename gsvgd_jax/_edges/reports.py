@@ -108,7 +108,12 @@ def run_fit(args: argparse.Namespace) -> int:
         print(json.dumps({"names": names, "mean": mean.tolist(), "cov": cov.tolist(), **extras}))
         return 0
     sd = np.sqrt(np.diag(cov))
-    numbers = {"mean": mean, "sd": sd, "2.5%": mean - NORMAL_975 * sd, "97.5%": mean + NORMAL_975 * sd}
+    numbers = {
+        "mean": mean,
+        "sd": sd,
+        "2.5%": mean - NORMAL_975 * sd,
+        "97.5%": mean + NORMAL_975 * sd,
+    }
     table = {"": names} | {name: _formatted(values, "#.5g") for name, values in numbers.items()}
     print(f"{title}\n\n{_columns(table)}")
     return 0

@@ -35,7 +35,9 @@ def _tidy(cell: str) -> str:
 
 def _variables(formula: str, columns: list[str]) -> set[str]:
     """The columns that `formula` reads, where a dot stands for all of `columns`."""
-    parsed: Any = formulaic.Formula(formula, _context={"__formulaic_variables_available__": columns})
+    parsed: Any = formulaic.Formula(
+        formula, _context={"__formulaic_variables_available__": columns}
+    )
     if not hasattr(parsed, "lhs"):
         raise InputError(f'The formula needs a response, as in "y ~ {formula}".')
     return {str(name) for name in parsed.required_variables}
@@ -87,10 +89,16 @@ def _interpret(cells: pd.Series, comma_elsewhere: bool) -> pd.Series:
     if not cells.str.match(r"\W*\d").any():
         return cells.astype("category")
     commas = _has_decimal_comma(cells)
-    pattern = _WITH_COMMA if commas.any() and not cells.str.contains(".", regex=False).any() else _WITH_POINT
+    pattern = (
+        _WITH_COMMA
+        if commas.any() and not cells.str.contains(".", regex=False).any()
+        else _WITH_POINT
+    )
     refuse(~cells.str.fullmatch(pattern), "is not a plain number, but the column holds numbers.")
     marked = cells.str.contains("[.,]")
-    if (pattern is _WITH_COMMA) != comma_elsewhere and cells[marked].str.fullmatch(_THOUSANDS).all():
+    if (pattern is _WITH_COMMA) != comma_elsewhere and cells[marked].str.fullmatch(
+        _THOUSANDS
+    ).all():
         refuse(marked, "may hold a decimal mark or a thousands mark. Write it without the latter.")
     return cells.str.replace(",", ".").astype(float)
 
@@ -113,7 +121,9 @@ def read_design(path: Path, formula: str) -> Design:
         except InputError as error:
             raise InputError(f"{path}, {error}") from None
         with np.errstate(all="ignore"):
-            response, features = formulaic.model_matrix(formula, frame, context={}, na_action="ignore")
+            response, features = formulaic.model_matrix(
+                formula, frame, context={}, na_action="ignore"
+            )
     except (FormulaicError, SyntaxError) as error:
         raise InputError(f"Bad formula {formula!r}: {str(error).splitlines()[0]}") from None
     if response.shape[1] != 1:

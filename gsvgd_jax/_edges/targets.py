@@ -69,7 +69,9 @@ def _from_python(target: str, dim: int | None) -> Target:
         if callable(found) and not isinstance(found, AbstractPotential) and dim is not None:
             found = FunctionPotential(found, dim)
     except Exception as error:
-        lines = [f.lineno for f in traceback.extract_tb(error.__traceback__) if f.filename == str(path)]
+        lines = [
+            f.lineno for f in traceback.extract_tb(error.__traceback__) if f.filename == str(path)
+        ]
         where = f", line {lines[-1]}" if lines else ""
         raise InputError(f"{file}{where}: {type(error).__name__}: {error}") from None
     if not callable(found):
@@ -92,7 +94,9 @@ def load_target(args: argparse.Namespace) -> Target:
         epsilon = 0.1 if args.epsilon is None else args.epsilon
         potential = cosine_example(epsilon, 1 if args.dim is None else args.dim)
         return _numbered(potential, f"Example 9.1, epsilon = {epsilon:g}")
-    return _from_python(args.target, args.dim) if is_python else _from_table(Path(args.target), args)
+    return (
+        _from_python(args.target, args.dim) if is_python else _from_table(Path(args.target), args)
+    )
 
 
 def load_start(args: argparse.Namespace, dim: int) -> Gaussian:

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from .._gaussian import Gaussian, as_gaussian
-from .._geometry import State, energy, pack, unpack
+from .._geometry import pack, unpack
 from .._inputs import as_array, as_count, as_tolerance
 from .._linalg import matmul
 from .._potentials.base import AbstractPotential, as_potential

@@ -48,7 +48,9 @@ def whiten(points: Points) -> Whitened:
     q, r = (centred / spread[None, :], spread[None, :]) if dim == 1 else jnp.linalg.qr(centred)
     # A direction counts if it stands clear of the rounding in the coordinates themselves.
     noise = 16 * dim * jnp.finfo(float).eps * (jnp.abs(mean) + spread)
-    smallest = jnp.abs(r / noise[None, :])[0, 0] if dim == 1 else _least_singular(r / noise[None, :])
+    smallest = (
+        jnp.abs(r / noise[None, :])[0, 0] if dim == 1 else _least_singular(r / noise[None, :])
+    )
     result = first_failure(check_finite(points), require(smallest > 1, RESULTS.not_spanning))
     return Whitened(pack(mean, r.T), q * math.sqrt(count), result)
 

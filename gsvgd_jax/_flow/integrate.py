@@ -69,7 +69,7 @@ def _solve_at_level(
         dt0=None,
         y0=start,
         args=potential.at_level(level),
-        saveat=dfx.SaveAt(subs=saves, dense=ts is None, controller_state=True,solver_state=True),
+        saveat=dfx.SaveAt(subs=saves, dense=ts is None, controller_state=True, solver_state=True),
         stepsize_controller=controller,
         adjoint=dfx.ForwardMode(),
         max_steps=max_steps or (PATH_STEPS if ts is None else _UNSTORED_STEPS),
@@ -79,7 +79,7 @@ def _solve_at_level(
     progress = solved.controller_state
     ended = require(solution.result == dfx.RESULTS.event_occurred, RESULTS.flow_max_steps)
     stats = {name: solution.stats[name] for name in ("num_accepted_steps", "num_rejected_steps")}
-    stats["its"]=getattr(solved.solver_state,"iterations",0)
+    stats["its"] = getattr(solved.solver_state, "iterations", 0)
     outcome = Outcome(first_failure(progress.result, ended), stats, progress.quadrature_error)
     if ts is None:
         dense = solved.interpolation

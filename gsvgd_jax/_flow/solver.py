@@ -10,7 +10,6 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from .._control import if_any, select
-from .._linalg import inverse, matmul
 from .collocation import NODES, StepPolynomial, combine, knot_values, lagrange_weights
 from .explicit import tsit5_step
 from .members import States, over_members

@@ -12,15 +12,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from .._flow.api import solve_moments
 from .._flow.cloud import whiten
-from .._flow.integrate import PATH_STEPS, Outcome, solve_path
+from .._flow.integrate import PATH_STEPS, Outcome, solve_at, solve_path
 from .._flow.path import Path
 from .._gaussian import Gaussian
 from .._geometry import pack, unpack
 from .._linalg import matmul, spd_root
 from .._potentials.base import AbstractPotential
-from .._results import NAMES, RESULTS, blank_unless, code, first_failure, succeeded
+from .._results import NAMES, RESULTS, blank_unless, code, first_failure, raise_if_known, succeeded
 from .._sup.curve import Pair
 from .._sup.search import conclude, flow_settings, peak_by_solves, peak_on_line
 from .._wasserstein.engines import Method, choose_method
@@ -39,8 +38,8 @@ VARIABLES = {
     "num_solves": "transport problems solved",
 }
 
-_LINE_STEPS = 96
 _MOST_STEPS = 8 * PATH_STEPS
+_MOST_STORED = 2**26
 
 
 class Plan(NamedTuple):
@@ -59,13 +58,24 @@ class Plan(NamedTuple):
         """Whether W₂² has its closed form."""
         return self.rho0.dim == 1 and self.method_for(count) == "exact"
 
+    @property
+    def is_cheap(self) -> bool:
+        """Whether the potential's expectations take next to no time."""
+        numbers = sum(np.size(x) for x in jax.tree.leaves(self.potential) if eqx.is_array(x))
+        return numbers < 256 * self.rho0.dim and self.potential.num_levels == 1
+
     def block_size(self, count: int) -> int:
         """Fixed by the plan alone, since replicates that share steps differ within tolerance."""
-        if not self.on_line(count):
-            return 8 if jax.default_backend() == "cpu" else 64
-        rows = sum(np.size(x) for x in jax.tree.leaves(self.potential) if eqx.is_array(x))
-        cheap = rows < 256 and self.potential.num_levels == 1 and count <= 2**13
-        return 512 if cheap else 16
+        if self.on_line(count):
+            return 512 if self.is_cheap and count <= 2**13 else 16
+        return 1 if self.rho0.dim > 20 else 8 if jax.default_backend() == "cpu" else 64
+
+    def step_limits(self, count: int, members: int) -> list[int]:
+        """Ever larger limits on a flow's steps. Blank storage for a cheap flow outweighs its solve."""
+        first = PATH_STEPS if not self.is_cheap else 64 if self.on_line(count) else 128
+        size = 6 * self.rho0.dim * (self.rho0.dim + 1) * (members + 1)
+        longer = [first * 8**k for k in (1, 2)]
+        return [first, *(n for n in longer if n <= _MOST_STEPS and n * size <= _MOST_STORED)]
 
 
 class _Drawn(NamedTuple):
@@ -94,7 +104,9 @@ def _draw(
         return _Drawn(state, shape, mismatch, keys[1], result)
 
     # Few enough at once to stay in cache, however large N is.
-    return jax.lax.map(one, indices, batch_size=min(len(indices), 1 << (2**14 // count).bit_length()))
+    return jax.lax.map(
+        one, indices, batch_size=min(len(indices), 1 << (2**14 // count).bit_length())
+    )
 
 
 @eqx.filter_jit
@@ -105,12 +117,22 @@ def _flow(
     count: Int[Array, ""],
     rtol: Float[Array, ""],
     steps: int,
+    on_line: bool,
 ) -> tuple[Path, Outcome, Float[Array, ""]]:
     """The block's path, how its solve went, and the tolerance that it had."""
-    settings = flow_settings(potential, count, rtol, steps)
+    settings = flow_settings(potential, count, rtol, steps, on_line)
     start = jnp.concatenate([pack(rho0.mean, rho0.root)[None], states])
     solved = solve_path(potential, jnp.moveaxis(start, 0, -1), jnp.array(jnp.inf), settings)
     return *solved, settings.tolerance
+
+
+@eqx.filter_jit
+def _mean_field_status(
+    potential: AbstractPotential, rho0: Gaussian, count: Int[Array, ""], rtol: Float[Array, ""]
+) -> RESULTS:
+    settings = flow_settings(potential, count, rtol, _MOST_STEPS, on_line=False)
+    start = pack(rho0.mean, rho0.root)[..., None]
+    return solve_at(potential, start, jnp.array([jnp.inf]), settings)[1].result
 
 
 @eqx.filter_jit
@@ -131,7 +153,15 @@ def _measure(
         if method is None:
             peak = peak_on_line(pair, drawn.shape, rtol)
         else:
-            peak = peak_by_solves(pair, drawn.shape, rtol, method, drawn.key, succeeded(valid), True)
+            peak = peak_by_solves(
+                pair,
+                drawn.shape,
+                rtol - outcome.quadrature_error,
+                method,
+                drawn.key,
+                succeeded(valid),
+                True,
+            )
         peak = conclude(peak, pair, outcome, tolerance, rtol)
         result = first_failure(valid, peak.result)
         shape, initial, final = peak.ends
@@ -150,20 +180,21 @@ def run_block(
     potential, rho0, seed, rtol, _ = plan
     on_line, rtol = plan.on_line(count), np.asarray(rtol)
     drawn = _draw(rho0, np.asarray(seed), indices, count, on_line)
-    # Storage for the path costs as much as solving it on a line, so it starts small.
-    steps = _LINE_STEPS if on_line else PATH_STEPS
+    limits = plan.step_limits(count, len(indices))
     while True:
-        path, outcome, tolerance = _flow(
-            potential, rho0, drawn.state, np.asarray(count), rtol, steps
-        )
+        arguments = potential, rho0, drawn.state, np.asarray(count), rtol, limits.pop(0), on_line
+        path, outcome, tolerance = _flow(*arguments)
         status = NAMES[int(code(outcome.result))]
-        if status != "flow_max_steps" or steps >= _MOST_STEPS:
+        if status != "flow_max_steps" or not limits:
             break
-        steps *= 8
 
+    if status != "successful":
+        # If the mean field fails there is no study.
+        raise_if_known(
+            _mean_field_status(potential, rho0, np.asarray(count), rtol), "The mean field: "
+        )
     if status != "successful" and len(indices) > 1:
-        # If the mean field fails there is no study. Otherwise one member must not fail the rest.
-        solve_moments(potential, rho0, [np.inf], max_steps=_MOST_STEPS)
+        # One member must not fail the rest.
         alone = [run_block(plan, count, indices[k : k + 1], np.zeros(1, int)) for k in wanted]
         return np.concatenate([a for a, _ in alone]), np.concatenate([b for _, b in alone])
 

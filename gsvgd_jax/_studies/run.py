@@ -146,7 +146,9 @@ def study(
             write_block(folder, table.to_dataset(attrs, size, np.concatenate(indices)))
 
     done, saved_at = int((table.status != NOT_RUN).sum()), time.monotonic()
-    with tqdm(total=table.status.size, initial=done, unit=" replicates", disable=not progress) as bar:
+    with tqdm(
+        total=table.status.size, initial=done, unit=" replicates", disable=not progress
+    ) as bar:
         try:
             for size, indices, values, status in _results(plan, table):
                 table.record(size, indices, values, status)

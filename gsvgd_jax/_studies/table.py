@@ -23,7 +23,9 @@ class Table:
         self.values = np.full((len(sizes), replicates, len(VARIABLES)), np.nan)
         self.status = np.full((len(sizes), replicates), NOT_RUN, np.int8)
 
-    def record(self, size: int, indices: np.ndarray, values: np.ndarray, status: np.ndarray) -> None:
+    def record(
+        self, size: int, indices: np.ndarray, values: np.ndarray, status: np.ndarray
+    ) -> None:
         """Enter the results of some replicates."""
         row = self.sizes.index(size)
         self.values[row, indices], self.status[row, indices] = values, status

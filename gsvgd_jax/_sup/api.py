@@ -52,19 +52,18 @@ def _search(
     count, dim = points.shape
     state, shape, spanning = whiten(points)
     valid = first_failure(potential.check(), rho0.check(), spanning)
-    rtol = frozen(rtol)
-    settings = flow_settings(potential, count, rtol, max_steps)
-    aim = rtol
+    rtol, on_line = frozen(rtol), dim == 1 and method == "exact"
+    settings = flow_settings(potential, count, rtol, max_steps, on_line)
     if sharp:
         # The value is stationary in the time and the cells, but its derivative is not.
         settings = settings._replace(tolerance=jnp.minimum(settings.tolerance, 1e-7))
-        aim = jnp.minimum(rtol, 1e-10) if method == "exact" else rtol
     start = jnp.stack([pack(rho0.mean, rho0.root), state], axis=-1)
     path, outcome = solve_path(potential, start, jnp.array(jnp.inf), settings)
 
+    aim = 1e-10 if sharp and method == "exact" else rtol - frozen(outcome.quadrature_error)
     pair = Pair(path.members(0), path.members(1))
     fixed, z = frozen((pair, shape))
-    if dim == 1 and method == "exact":
+    if on_line:
         line = match_on_line(z[:, 0], None)
         # B and B̂ keep their positive signs, so the order of the sites is that of z.
         peak = peak_on_line(fixed, line.h.reshape(1, 1), aim)._replace(moments=line.moments)

@@ -59,7 +59,9 @@ class Pair(NamedTuple):
         return jax.vmap(jax.vmap(lambda a, b: bound(a, b, coupling)), in_axes=1)(*states)
 
 
-def _vertex(left: Array, middle: Array, right: Array, low: float, high: float) -> tuple[Array, Array]:
+def _vertex(
+    left: Array, middle: Array, right: Array, low: float, high: float
+) -> tuple[Array, Array]:
     """The top, within [low, high], of the parabola through values at -1, 0 and 1."""
     slope, bend = (right - left) / 2, jnp.maximum(2 * middle - left - right, 1e-300)
     x = jnp.clip(slope / bend, low, high)
@@ -108,7 +110,9 @@ def find_peak(
     width = length / 500
     centre = jnp.clip(time, width, path.end - width)
     around = lax.map(at_time, centre + width * jnp.array([-1.0, 0.0, 1.0]))
-    time = jnp.clip(centre + width * _vertex(around[0], around[1], around[2], -16, 16)[0], 0, path.end)
+    time = jnp.clip(
+        centre + width * _vertex(around[0], around[1], around[2], -16, 16)[0], 0, path.end
+    )
     first, top, last = lax.map(at_time, jnp.array([0.0, time, jnp.inf]))
     time, top = jnp.where(top >= around[1], time, centre), jnp.maximum(top, around[1])
     height = jnp.maximum(top, jnp.maximum(first, last))

@@ -16,14 +16,18 @@ from .._wasserstein.engines import Hint, Method, match
 from .._wasserstein.problem import Goal, Points, Scalar, rounding
 from .curve import STRIDE, Pair, bound, find_peak, offset_and_stretch
 
-# How `rtol` is shared out: each solve, the bounds' last gap, and quadrature. The flow has the rest.
-_SOLVE_SHARE, _GAP_SHARE, _QUADRATURE_SHARE = 0.8, 0.08, 0.08
+# Quadrature may take its share of `rtol`. What it leaves goes to each solve and to the bounds' last
+# gap; the flow has the rest.
+_QUADRATURE_SHARE, _SOLVE_SHARE, _GAP_SHARE = 0.25, 0.91, 0.04
 _MAX_SOLVES = 24
 
 
-def flow_settings(potential: AbstractPotential, count: Int[ArrayLike, ""], rtol: Scalar, steps: int) -> Settings:
-    """Tolerances for the flow. W₂ can be as small as sd / √N, so its errors count √N times over."""
-    tolerance = jnp.clip(0.005 * rtol / jnp.sqrt(count), 1e-13, 1e-5)
+def flow_settings(
+    potential: AbstractPotential, count: Int[ArrayLike, ""], rtol: Scalar, steps: int, on_line: bool
+) -> Settings:
+    """Tolerances for the flow, which may also use the solves' share if W₂² has its closed form."""
+    # W₂ can be as small as sd / √N, so an error in the flow counts √N times over.
+    tolerance = jnp.clip((0.04 if on_line else 0.004) * rtol / jnp.sqrt(count), 1e-13, 1e-5)
     quadrature = jnp.minimum(potential.tolerance, _QUADRATURE_SHARE * rtol)
     return Settings(tolerance, quadrature, -(-steps // STRIDE) * STRIDE)
 
@@ -88,6 +92,7 @@ class _Solves(NamedTuple):
     bounds: Float[Array, "solves 6 steps"]
     stretches: Float[Array, "solves 2 d d"]  # M and its inverse
     details: Float[Array, "solves N"]
+    efforts: Float[Array, " solves"]
 
     def warm_start(self, count: Int[Array, ""], stretch: Matrix) -> Hint:
         """The detail of the solve whose M is nearest in shape, unless none is near."""
@@ -96,7 +101,10 @@ class _Solves(NamedTuple):
         solved = jnp.arange(_MAX_SOLVES) < count
         distortion = jnp.where(solved, forward * backward / len(stretch) ** 2, jnp.inf)
         nearest = jnp.argmin(distortion)
-        return Hint(jnp.where(distortion[nearest] < 1.3, self.details[nearest], jnp.nan), True)
+        detail = jnp.where(distortion[nearest] < 1.3, self.details[nearest], jnp.nan)
+        # Only a very similar problem leaves so small a gap that one full pass can finish.
+        effort = self.efforts[nearest] * jnp.where(distortion[nearest] < 1.04, 1, 0.3)
+        return Hint(detail, True, effort)
 
 
 def peak_by_solves(
@@ -143,6 +151,7 @@ def peak_by_solves(
             lax.fori_loop(0, pair.num_strides, fill, solves.bounds),
             solves.stretches.at[k].set(jnp.stack([stretch, inverse(stretch)])),
             solves.details.at[k].set(detail),
+            solves.efforts.at[k].set(found.effort),
         )
 
         def least(t: Scalar) -> Scalar:
@@ -167,7 +176,13 @@ def peak_by_solves(
 
     zero = jnp.zeros(())
     best = Peak(
-        zero, zero, zero, jnp.zeros(3), jnp.zeros_like(shape), jnp.zeros((), int), RESULTS.successful
+        zero,
+        zero,
+        zero,
+        jnp.zeros(3),
+        jnp.zeros_like(shape),
+        jnp.zeros((), int),
+        RESULTS.successful,
     )
     solves = _Solves(
         jnp.zeros(_MAX_SOLVES),
@@ -175,6 +190,7 @@ def peak_by_solves(
         jnp.full((_MAX_SOLVES, 6, len(pair.field.knots)), 1e300, float),
         jnp.zeros((_MAX_SOLVES, 2, dim, dim)),
         jnp.zeros((_MAX_SOLVES, count)),
+        jnp.zeros(_MAX_SOLVES),
     )
     best, solves, height, _, ceiling = lax.while_loop(
         unfinished, solve, (best, solves, zero, zero, zero)

@@ -81,8 +81,7 @@ def _w2_squared(
     value = frozen(offset) - 2 * found.h
     # The cells are optimal, so only the sites and their weights move the value.
     present = found.psi < 1e20 * jnp.sqrt(frozen(offset))
-    uncentred = matmul(shifted, root)
-    surrogate = offset - 2 * jnp.sum((found.moments - found.moments.mean(axis=0)) * uncentred)
+    surrogate = offset - 2 * jnp.sum(found.moments * y)
     if weights is not None:
         surrogate = surrogate - 2 * masses @ jnp.where(present, found.psi, jnp.nan)
     result = first_failure(valid, found.result)

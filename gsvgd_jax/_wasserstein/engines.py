@@ -9,7 +9,7 @@ from jaxtyping import PRNGKeyArray
 from .._results import InputError
 from .exact import match_exactly
 from .line import match_on_line
-from .problem import Goal, Matching, PerSite, Points
+from .problem import Goal, Matching, PerSite, Points, Scalar
 from .sampled import match_by_sampling
 from .sites import prepare
 from .with_ott import ott_potentials
@@ -50,6 +50,7 @@ class Hint(NamedTuple):
 
     values: PerSite
     relative: bool
+    effort: Scalar | float = 0.0
 
 
 def match(
@@ -72,16 +73,17 @@ def match(
     # W₂² is at least about the cloud's variance over N, which sets the detail that can matter.
     resolution = jnp.maximum(1e-3 * goal.rtol / count, 1e-13)
     sites, frame = prepare(y, weights, resolution)
-    guess = sites.start
+    guess, effort = sites.start, jnp.zeros(())
     if hint is not None:
         warm = sites.bures + hint.values if hint.relative else hint.values / frame.scale
         usable = jnp.all((abs(warm) < 1e20) | ~sites.present)
         guess = sites.normalise(jnp.where(usable, warm, sites.start))
+        effort = jnp.where(usable, hint.effort, 0.0)
     if method == "exact":
         found = match_exactly(sites, frame.goal(goal), guess)
     else:
         if method == "ott":
             key, subkey = jax.random.split(key)
             guess = ott_potentials(sites, guess, subkey)
-        found = match_by_sampling(sites, frame.goal(goal), guess, key)
+        found = match_by_sampling(sites, frame.goal(goal), guess, effort, key)
     return frame.restore(found), found.psi - sites.bures

@@ -71,7 +71,7 @@ class Lattice(NamedTuple):
     generator: Float[Array, " d"]
     shifts: Float[Array, "2 d groups"]
 
-    def chunk(self, index: Int[Array, ""]) -> tuple[Float[Array, "d m"], Array]:
+    def chunk(self, index: Int[Array, ""], sd: float = 1.0) -> tuple[Float[Array, "d m"], Array]:
         """CHUNK points from each group in turn, and which of them are not padding."""
         lap, k = lax.div(index, self.period), lax.rem(index, self.period) * CHUNK
         k = (k + jnp.arange(CHUNK)).astype(float)
@@ -79,8 +79,10 @@ class Lattice(NamedTuple):
         x = shift[:, :, None] + self.generator[:, None, None] * k[None, None, :]
         # erf⁻¹ is six times cheaper in float32, which reaches 5.3 sd.
         uniform = (2 * (x - jnp.floor(x)) - 1).astype(jnp.float32) * (1 - 2.0**-23)
-        points = math.sqrt(2) * lax.erf_inv(uniform).astype(float)
-        return points.reshape(len(x), -1), jnp.tile(k < self.size.astype(float), x.shape[1])
+        points = sd * math.sqrt(2) * lax.erf_inv(uniform)
+        return points.astype(float).reshape(len(x), -1), jnp.tile(
+            k < self.size.astype(float), x.shape[1]
+        )
 
 
 def draw_shifts(key: PRNGKeyArray, dim: int, groups: int) -> Float[Array, "2 d groups"]:

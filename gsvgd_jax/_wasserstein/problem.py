@@ -22,7 +22,10 @@ ABSENT = 1e30
 
 
 class Matching(NamedTuple):
-    """A solution. `moments` holds E[Z; Z in cell i], which is also ∂h/∂yᵢ."""
+    """A solution. `moments` holds E[Z; Z in cell i], which is also ∂h/∂yᵢ.
+
+    `effort` tells a later solve of a similar problem how many points to start with.
+    """
 
     h: Scalar
     error: Scalar
@@ -30,6 +33,7 @@ class Matching(NamedTuple):
     moments: Points
     num_steps: Int[Array, ""]
     result: RESULTS
+    effort: Scalar | float = 0.0
 
 
 class Goal(NamedTuple):

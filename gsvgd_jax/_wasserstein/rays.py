@@ -18,7 +18,7 @@ from .laplacian import Faces
 from .lattice import CHUNK, lattice
 from .line import normal_density
 from .problem import PerSite, Scalar
-from .search import Owners, PerSample, Samples, largest, locate, project, tagged, untagged
+from .search import Owners, PerSample, Samples, largest, locate, project, smallest_in_rows
 from .sites import Sites
 
 _CHORDS_PER_SITE = 16
@@ -35,7 +35,7 @@ def _exits(sites: Sites, psi: PerSite, z: Samples, u: Samples) -> tuple[Faces, P
     def nearness(y: Array, psi: Array) -> tuple[Array, Array]:
         # The reciprocal of the t at which each site overtakes the owner.
         gain, lead = project(y, u) - slope[None, :], score[None, :] + psi - project(y, z)
-        rate = gain.astype(jnp.float32) / abs(lead.astype(jnp.float32))
+        rate = gain.astype(jnp.float32) / (abs(lead).astype(jnp.float32) + 1e-20)
         return rate, -rate
 
     (ahead, front), (behind, back) = largest(nearness, y, psi)
@@ -62,13 +62,11 @@ def _lifelines(
     owner: Int[Array, "groups n"],
 ) -> tuple[Int[Array, "groups k"], Float[Array, "groups k"]]:
     """In each group, the cell where each starved site comes closest to winning, and by how much."""
-    size = z.shape[-1]
 
     def closest(group: tuple) -> tuple[Array, Array]:
         z, best, owner = group
         shortfall = abs(best[None, :] + psi[starved, None] - sites.y[starved] @ z) + 1e-300
-        tags = tagged(shortfall, jnp.arange(size)[None, :], size)
-        least, where = untagged(tags.min(axis=1), size)
+        least, where = smallest_in_rows(shortfall)
         return owner[where], least
 
     return lax.map(closest, (z.swapaxes(0, 1), best, owner))

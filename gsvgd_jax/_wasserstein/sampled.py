@@ -6,7 +6,7 @@ gᵀH⁻¹g / 2, with g the cells' excess mass. That gap is estimated from the g
 halves, so that their noise does not bias it, and is subtracted.
 """
 
-import math, os
+import math
 from typing import NamedTuple
 
 import jax
@@ -24,9 +24,9 @@ from .search import locate
 from .sites import Sites
 
 _GROUPS = 8
-_POINTS_PER_SITE = int(os.environ.get("PPS",32))
-# Student's t at 7 degrees of freedom is 3.5 for 99%; the rest allows for stopping on a lucky pass.
-_COVERAGE = 3.8
+_POINTS_PER_SITE = 32
+# Student's t at 7 degrees of freedom, for 99%.
+_COVERAGE = 3.5
 # How far the gap may be off, given that H is estimated and the objective is not quadratic.
 _MODEL_ERROR = 0.35
 _MAX_STEPS = 150
@@ -49,21 +49,20 @@ def _sweep(sites: Sites, psi: PerSite, curvature: Float[Array, " d"], rule: Latt
 
     def add(index: Int[Array, ""], carry: tuple) -> tuple:
         # Points come from the carry, or XLA would make them again inside each of their uses.
-        (plain, real), totals, masses, moments = carry
-        z = width * plain
+        (z, real), totals, masses, moments = carry
         best, owner = locate(sites.y, psi, z)
-        weight = jnp.exp((1 - width**2) * sum(plain**2) / 2) * real
+        weight = jnp.exp((width**-2 - 1) * sum(z**2) / 2) * real
         # The maximum is close to a quadratic, whose mean is known.
         residual = best - sum(curvature[:, None] * (z**2 - 1)) / 2
         return (
-            rule.chunk(index + 1),
+            rule.chunk(index + 1, width),
             totals + weight * residual,
             masses.at[group * count + owner].add(weight),
             moments.at[owner].add((weight[None, :] * z).T),
         )
 
     blank = jnp.zeros(len(group)), jnp.zeros(_GROUPS * count), jnp.zeros((count, dim))
-    start = rule.chunk(jnp.zeros((), int)), *blank
+    start = rule.chunk(jnp.zeros((), int), width), *blank
     _, totals, masses, moments = lax.fori_loop(0, rule.chunks, add, start)
     masses = masses.reshape(_GROUPS, count)
     weights = masses.sum(axis=1)
@@ -71,37 +70,66 @@ def _sweep(sites: Sites, psi: PerSite, curvature: Float[Array, " d"], rule: Latt
     return _Pass(objectives, masses / weights[:, None], moments / weights.sum())
 
 
+class _Estimate(NamedTuple):
+    """h, with its standard error, the allowance for its bias, and the work behind it."""
+
+    h: Scalar
+    noise: Scalar
+    bias: Scalar
+    weight: Scalar
+
+    @property
+    def error(self) -> Scalar:
+        return jnp.hypot(_COVERAGE * self.noise, self.bias)
+
+    def pooled(self, earlier: "_Estimate") -> "_Estimate":
+        """Both estimates together, if that is better than this one alone."""
+        new = self.weight / (self.weight + earlier.weight)
+        old = 1 - new
+        both = _Estimate(
+            new * self.h + old * earlier.h,
+            jnp.hypot(new * self.noise, old * earlier.noise),
+            new * self.bias + old * earlier.bias,
+            self.weight + earlier.weight,
+        )
+        return select(both.error < self.error, both, self)
+
+
 class _Iterate(NamedTuple):
-    """An accepted ψ, its Newton step, and the estimate of h that came with them."""
+    """An accepted ψ, its Newton step, and what its pass measured."""
 
     psi: PerSite
     step: PerSite
     objective: Scalar
-    noise: Scalar
-    h: Scalar
-    error: Scalar
+    scatter: Scalar  # the standard error of the objective
+    estimate: _Estimate
     moments: Points
     curvature: Float[Array, " d"]
-    chunks: Int[Array, ""]
-    hopeless: Bool[Array, ""]
+    needed: Scalar  # how many chunks would bring the noise within the budget
+    chunks: Scalar  # how many the next pass takes
 
 
-def match_by_sampling(sites: Sites, goal: Goal, guess: PerSite, key: PRNGKeyArray) -> Matching:
-    """Solve from `guess`."""
+def match_by_sampling(
+    sites: Sites, goal: Goal, guess: PerSite, effort: Scalar, key: PRNGKeyArray
+) -> Matching:
+    """Solve from `guess`. A good guess comes with the `effort` that its own solve needed."""
     count, dim = sites.y.shape
     blocks = blocks_of(sites)
-    fewest = -(-_POINTS_PER_SITE * count // (_GROUPS * CHUNK))
-    most = 1 << int(math.log2(_MAX_SCORES / (_GROUPS * CHUNK * (count + 64) * (1 + dim / 4))))
+    fewest = math.ceil(_POINTS_PER_SITE * count / (_GROUPS * CHUNK))
+    most = _MAX_SCORES / (_GROUPS * CHUNK * (count + 64) * (1 + dim / 4))
+    # The noise falls as chunks^-order.
+    order = min(1.1, 0.4 + 2 / dim)
 
-    def unfinished(carry: tuple) -> Bool[Array, ""]:
+    def unfinished(carry: tuple[_Iterate, Scalar, Int[Array, ""]]) -> Bool[Array, ""]:
         at, _, steps = carry
-        return (at.error > goal.budget(at.h)) & ~at.hopeless & (steps < _MAX_STEPS)
+        is_open = ~(at.estimate.error <= goal.budget(at.estimate.h))
+        return is_open & (at.chunks <= most) & (steps < _MAX_STEPS)
 
     def attempt(carry: tuple[_Iterate, Scalar, Int[Array, ""]]) -> tuple:
         at, length, steps = carry
         psi = sites.normalise(at.psi + length * at.step)
         shifts = draw_shifts(jax.random.fold_in(key, steps), dim, _GROUPS + 1)
-        rule = lattice(at.chunks, shifts[..., 1:])
+        rule = lattice(jnp.round(at.chunks).astype(int), shifts[..., 1:])
         objectives, masses, moments = _sweep(sites, psi, at.curvature, rule)
         faces, doubt = estimate_faces(sites, psi, masses.mean(axis=0), shifts[..., :1])
 
@@ -110,61 +138,63 @@ def match_by_sampling(sites: Sites, goal: Goal, guess: PerSite, key: PRNGKeyArra
         solved = solve_laplacian(faces, sites, blocks, halves)
         step = solved.mean(axis=1)
         gap = (halves[:, 0] @ solved[:, 1] + halves[:, 1] @ solved[:, 0]) / 4
-        # What the noise in g will leave of the gap after this step.
-        jitter = jnp.maximum(halves.mean(axis=1) @ step / 2 - gap, 0)
-        objective, h = objectives.mean(), objectives.mean() - gap
+        # The part of the step's predicted gain that is only the noise in g.
+        jitter = jnp.maximum(halves.mean(axis=1) @ step / 2 - gap, 1e-300)
         noise = jnp.std(objectives - excess @ step, ddof=1) / math.sqrt(_GROUPS)
-        error = jnp.hypot(_COVERAGE * noise, _MODEL_ERROR * (abs(gap) + jitter / 2) + doubt / 2)
+        bias = _MODEL_ERROR * (abs(gap) + jitter / 2) + doubt / 2
+        chunks = rule.chunks.astype(float)
+        estimate = _Estimate(objectives.mean() - gap, noise, bias, chunks ** (2 * order))
         moments = moments + faces.moment_change(step)
 
-        budget = jnp.maximum(goal.budget(h), 1e-16)
-        floor = jnp.hypot(_COVERAGE * noise, _MODEL_ERROR * 1.5 * jitter) / budget
-        # A step leaves about a tenth of the gap. While that is large, more points are wasted; and
-        # a pass can only be the last if the one before left little.
-        left = _MODEL_ERROR * (0.1 * gap + jitter) / budget
-        wanted = jnp.clip((floor / 0.85) ** (1 / min(1.2, 0.4 + 2.2 / dim)), 1, 32)
-        ready = (left < 3) | (gap < 3 * (jitter + noise))
-        growth = jnp.where(left < 0.7, wanted, jnp.minimum(wanted, jnp.sqrt(wanted) * 0.8))
-        growth = jnp.where(ready & (floor > 0.85) | (gap < 2 * jitter), jnp.maximum(growth, 1.3), 1)
-        chunks = jnp.ceil(growth * rule.chunks).astype(int)
-        hopeless = ready & (at.chunks * floor > 4 * most) | (at.chunks == most) & (floor > 1.5)
+        # A noisy step is shortened, as a Wiener filter would. It then leaves this much bias.
+        trust = jnp.clip(gap / (abs(gap) + jitter), 0.2, 1)
+        budget = jnp.maximum(goal.budget(estimate.h), 1e-16)
+        left = _MODEL_ERROR * (0.1 * abs(gap) + trust * jitter) / budget
+        floor = jnp.hypot(_COVERAGE * noise, _MODEL_ERROR * jitter) / budget
+        # Seven degrees of freedom give a rough figure, so it is blended with the last one.
+        needed = chunks * (floor / 0.85) ** (1 / order)
+        needed = jnp.where(at.needed > 0, needed**0.7 * at.needed**0.3, needed)
+        # While the gap dwarfs the noise more points are wasted, and a pass can only be the last
+        # if the one before left little.
+        following = jnp.where(left < 0.8, needed, 0.9 * jnp.sqrt(needed * chunks))
+        following = jnp.clip(following, chunks * jnp.where(gap < jitter, 1.3, 1), 32 * chunks)
+        following = jnp.where((left < 3) | (gap < 3 * (jitter + noise)), following, chunks)
+        # Even at the best possible rate, some tolerances are out of reach.
+        following = jnp.where(chunks * floor > 4 * most, jnp.inf, following)
+
+        objective, scatter = objectives.mean(), jnp.std(objectives, ddof=1) / math.sqrt(_GROUPS)
         # By Stein's lemma, these are the best coefficients for the quadratic.
         curvature = jnp.sum(moments * sites.y, axis=0)
+        pooled = estimate.pooled(at.estimate)
         new = _Iterate(
-            psi,
-            step,
-            objective,
-            jnp.std(objectives, ddof=1) / math.sqrt(_GROUPS),
-            h,
-            error,
-            moments,
-            curvature,
-            jnp.minimum(chunks, most),
-            hopeless,
+            psi, trust * step, objective, scatter, pooled, moments, curvature, needed, following
         )
-        accepted = (objective < at.objective + 3 * (new.noise + at.noise)) & jnp.isfinite(error)
-        if os.environ.get("DBG"): jax.debug.print("{} len {:.2f} n {} gap {:.2f} jit {:.2f} noise {:.2f} doubt {:.2f} obj {:.2f} acc {}", steps,length,at.chunks,gap/budget,jitter/budget,noise/budget,doubt/budget,(objective-at.objective)/budget,accepted)
-        length = jnp.where(accepted, jnp.minimum(2 * length, 1.0), length / 3)
-        return select(accepted, new, at), length, steps + 1
+        descended = objective < at.objective + 4 * (scatter + at.scatter)
+        accepted = descended & jnp.isfinite(estimate.error)
+        length = jnp.where(accepted | (steps == 0), jnp.minimum(2 * length, 1.0), length / 3)
+        # A guess that does worse than the Bures map's bound gives way to the plain start.
+        restart = ~accepted & (steps == 0)
+        plain = start._replace(step=0 * start.step, objective=infinity, chunks=zero + fewest)
+        return select(accepted, new, select(restart, plain, at)), length, steps + 1
 
     zero, infinity = jnp.zeros(()), jnp.array(jnp.inf, float)
     start = _Iterate(
-        guess,
-        jnp.zeros(count),
-        infinity,
+        sites.start,
+        guess - sites.start,
+        jnp.where(jnp.all(guess == sites.start), infinity, sites.spreads.sum()),
         zero,
-        zero,
-        infinity,
+        _Estimate(zero, infinity, infinity, zero),
         jnp.zeros_like(sites.y),
-        sites.spreads * math.sqrt(1 - count ** (-2 / dim)),
-        jnp.array(fewest, int),
-        jnp.array(False),
+        sites.spreads * sites.shrinkage,
+        effort,
+        jnp.clip(effort, fewest, most),
     )
     end, _, steps = lax.while_loop(unfinished, attempt, (start, zero + 1, jnp.zeros((), int)))
-    converged = end.error <= goal.budget(end.h)
+    h, error = end.estimate.h, end.estimate.error
+    converged = error <= goal.budget(h)
     result = first_failure(
-        require(converged | ~end.hopeless, RESULTS.transport_too_costly),
+        require(converged | (end.chunks <= most), RESULTS.transport_too_costly),
         require(converged, RESULTS.transport_not_converged),
     )
     psi = sites.normalise(end.psi + end.step)
-    return Matching(end.h, end.error, psi, end.moments, steps, result)
+    return Matching(h, error, psi, end.moments, steps, result, end.needed)

@@ -1,7 +1,7 @@
 """The largest of N scores at each of many points: the inner loop of the sampled engine.
 
-XLA's argmax runs forty times slower than this. Positive floats order as their bits do, so the
-site's index rides in the lowest bits of its score, and one integer maximum finds both.
+XLA's argmax runs forty times slower than this. Positive floats order as their bits do, so a site's
+index can ride in the lowest bits of its score, and one integer maximum finds both.
 """
 
 from collections.abc import Callable
@@ -18,19 +18,32 @@ PerSample = Float[Array, " m"]
 Owners = Int[Array, " m"]
 
 # Up to this dimension, unrolled sums on a few sites at a time beat a matrix product.
-_UNROLLED = 8
+_UNROLLED = 12
 
 
-def tagged(score: Float[Array, "..."], index: Int[Array, "..."], count: int) -> Int[Array, "..."]:
-    """`score` as an integer, with `index`, which is below `count`, in its lowest bits."""
-    bits = lax.bitcast_convert_type(score, f"int{8 * score.itemsize}")
-    return (bits & -(1 << (count - 1).bit_length())) | index.astype(bits.dtype)
+def _as_float(bits: Int[Array, "*s"]) -> Float[Array, "*s"]:
+    return lax.bitcast_convert_type(bits, f"float{8 * bits.itemsize}")
 
 
-def untagged(tag: Int[Array, "..."], count: int) -> tuple[Float[Array, "..."], Int[Array, "..."]]:
-    """The score and the index."""
-    index = jnp.minimum(tag & ((1 << (count - 1).bit_length()) - 1), count - 1)
-    return lax.bitcast_convert_type(tag, f"float{8 * tag.itemsize}"), index.astype(jnp.int32)
+def _as_bits(score: Float[Array, "*s"]) -> Int[Array, "*s"]:
+    return lax.bitcast_convert_type(score, f"int{8 * score.itemsize}")
+
+
+def _mask(count: int) -> int:
+    return (1 << (count - 1).bit_length()) - 1
+
+
+def _tagged(score: Float[Array, "*s"], index: Int[Array, "*s"], count: int) -> Int[Array, "*s"]:
+    bits = _as_bits(score)
+    return (bits & ~_mask(count)) | index.astype(bits.dtype)
+
+
+def smallest_in_rows(scores: Float[Array, "k m"]) -> tuple[Float[Array, " k"], Int[Array, " k"]]:
+    """The least of each row of positive scores, and where it is."""
+    count = scores.shape[1]
+    # XLA reduces floats faster than integers.
+    least = _as_float(_tagged(scores, jnp.arange(count)[None, :], count)).min(axis=1)
+    return least, _as_bits(least) & _mask(count)
 
 
 def project(y: Float[Array, "n d"], z: Samples) -> Float[Array, "n m"]:
@@ -41,34 +54,44 @@ def project(y: Float[Array, "n d"], z: Samples) -> Float[Array, "n m"]:
 
 
 def largest(
-    scores: Callable[[Float[Array, "n d"], Float[Array, "n 1"]], tuple[Float[Array, "n m"], ...]],
-    y: Points,
-    psi: PerSite,
+    scores: Callable[[Array, Array], tuple[Float[Array, "n m"], ...]], y: Points, psi: PerSite
 ) -> list[tuple[PerSample, Owners]]:
-    """For each array that `scores(y, ψ)` returns, its positive maximum over sites, and where."""
+    """For each array that `scores(y, ψ)` returns: its positive maximum over sites, and where.
+
+    `scores` sees a block of n sites, with ψ as a column.
+    """
     count, dim = y.shape
     unrolled = dim <= _UNROLLED
-    width = min(count, 4 if unrolled else 32)
+    width = 4 if unrolled else 64
     padding = (0, -count % width)
+    total = count + padding[1]
     blocks = (
         jnp.pad(y, (padding, (0, 0))).reshape(-1, width, dim),
         jnp.pad(psi, padding, constant_values=ABSENT).reshape(-1, width, 1),
-        jnp.arange(count + padding[1]).reshape(-1, width, 1),
+        jnp.arange(total).reshape(-1, width, 1),
     )
 
     def fold(best: tuple, block: tuple) -> tuple[tuple, None]:
         parts = [[x[k : k + 1] for x in block] for k in range(width)] if unrolled else [block]
         for y, psi, index in parts:
-            tags = (tagged(score, index, count).max(axis=0) for score in scores(y, psi))
-            best = tuple(map(jnp.maximum, best, tags))
+            tags = (_tagged(score, index, total) for score in scores(y, psi))
+            tops = (t[0] if unrolled else _as_bits(_as_float(t).max(axis=0)) for t in tags)
+            best = tuple(map(jnp.maximum, best, tops))
         return best, None
 
-    shapes = jax.eval_shape(scores, y[:1], psi[:1, None])
-    start = tuple(jnp.zeros(shape.shape[1], f"int{8 * shape.dtype.itemsize}") for shape in shapes)
-    return [untagged(tag, count) for tag in lax.scan(fold, start, blocks)[0]]
+    shapes = jax.eval_shape(scores, blocks[0][0], blocks[1][0])
+    best, _ = lax.scan(
+        fold, tuple(_as_bits(jnp.zeros(s.shape[1], s.dtype)) for s in shapes), blocks
+    )
+    return [
+        (_as_float(t), jnp.minimum(t & _mask(total), count - 1).astype(jnp.int32)) for t in best
+    ]
 
 
 def locate(y: Points, psi: PerSite, z: Samples) -> tuple[PerSample, Owners]:
-    """maxᵢ(⟨z, yᵢ⟩ - ψᵢ) and its site. With Σ wy = 0 and Σ wψ = 0, it is never below 0."""
+    """maxᵢ(⟨z, yᵢ⟩ - ψᵢ) and its site.
+
+    With Σ wy = 0 and Σ wψ = 0 the maximum is never below 0, so adding 1 keeps it positive.
+    """
     [(best, owner)] = largest(lambda y, psi: (project(y, z) - psi,), y, psi - 1)
     return best - 1, owner

@@ -21,9 +21,20 @@ class Sites(NamedTuple):
     spreads: Float[Array, " d"]
 
     @property
+    def shrinkage(self) -> Float[Array, " d"]:
+        """The sd of the cells' centres on each axis, √(1 - Dₖ).
+
+        N cells resolve axis k only down to a variance Dₖ, which reverse water-filling gives.
+        """
+        logs = jnp.log(jnp.maximum(self.spreads, 1e-100))
+        entropy = -jnp.sum(jax.scipy.special.xlogy(self.weights, self.weights))
+        water = jnp.max((jnp.cumsum(logs) - 2 * entropy) / jnp.arange(1.0, len(logs) + 1))
+        return jnp.sqrt(jnp.clip(1 - jnp.exp(water - logs), 0.1, 1))
+
+    @property
     def bures(self) -> PerSite:
         """The ψ of the linear map between the two covariances, for a cloud that spans."""
-        return self.y**2 @ (_shrinkage(self.weights, self.spreads) / self.spreads) / 2
+        return self.y**2 @ (self.shrinkage / self.spreads) / 2
 
     @property
     def present(self) -> Bool[Array, " N"]:
@@ -67,24 +78,13 @@ def _leaders(y: Points, radius: Scalar) -> Int[Array, " N"]:
     return jnp.zeros_like(order).at[order].set(order[firsts])
 
 
-def _shrinkage(weights: PerSite, spreads: Float[Array, " d"]) -> Float[Array, " d"]:
-    """The sd of the cells' centres on each axis, √(1 - Dₖ).
-
-    N cells resolve axis k only down to a variance Dₖ, which reverse water-filling gives.
-    """
-    logs = jnp.log(jnp.maximum(spreads, 1e-100))
-    entropy = -jnp.sum(jax.scipy.special.xlogy(weights, weights))
-    water = jnp.max((jnp.cumsum(logs) - 2 * entropy) / jnp.arange(1.0, len(logs) + 1))
-    return jnp.sqrt(jnp.clip(1 - jnp.exp(water - logs), 0.1, 1))
-
-
-def _separable_start(y: Points, weights: PerSite, spreads: Float[Array, " d"]) -> PerSite:
+def _separable_start(sites: Sites) -> PerSite:
     """The sum of the exact potentials of the cloud's marginals.
 
     It is convex in y, so no cell is empty, and it spreads clusters and heavy tails by rank.
     """
-    marginals = jax.vmap(lambda axis: match_on_line(axis, weights).psi)(y.T)
-    return _shrinkage(weights, spreads) @ marginals
+    marginals = jax.vmap(lambda axis: match_on_line(axis, sites.weights).psi)(sites.y.T)
+    return sites.normalise(sites.shrinkage @ marginals)
 
 
 def prepare(y: Points, weights: PerSite, resolution: Scalar) -> tuple[Sites, Frame]:
@@ -104,6 +104,6 @@ def prepare(y: Points, weights: PerSite, resolution: Scalar) -> tuple[Sites, Fra
     dropped = jnp.where(light, merged, 0.0) @ (10 + 10 * jnp.linalg.norm(y, axis=1))
     merged = jnp.where(light, 0.0, merged)
     merged = merged / merged.sum()
-    sites = Sites(y, merged, _separable_start(y, merged, spreads), spreads)
+    sites = Sites(y, merged, jnp.zeros(count), spreads)
     frame = Frame(scale, axes, leader, share, moved + dropped)
-    return sites._replace(start=sites.normalise(sites.start)), frame
+    return sites._replace(start=_separable_start(sites)), frame
