@@ -119,3 +119,19 @@ def _first_order_only(x: Float[Array, "*s"]) -> Float[Array, "*s"]:
 @_first_order_only.defjvp
 def _refuse(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
     raise NotImplementedError("W₂² and its sup have first derivatives only.")
+
+
+@jax.custom_jvp
+def no_derivative(by_product: Float[Array, "*s"], value: Float[Array, "*v"]) -> Float[Array, "*s"]:
+    """A frozen by-product of computing `value`, whose derivative must not pass for zero.
+
+    Reverse mode raises if it needs that derivative. Forward mode cannot tell, and gives NaN.
+    """
+    return by_product
+
+
+@no_derivative.defjvp
+def _no_derivative_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple:
+    unknown = jnp.broadcast_to(jnp.nan * tangents[1].sum(), primals[0].shape)
+    message = "This output has no derivative; only `.value` does."
+    return no_derivative(*primals), eqxi.nondifferentiable_backward(unknown, msg=message)

@@ -96,7 +96,8 @@ def _descend(
         # The change in energy drowns in rounding long before the residual does; then the
         # trapezoid rule on the two slopes judges the step.
         decline = _fisher(at.residual, at.residual + residual)
-        unresolved = jnp.abs(new.energy - at.energy) < 1e-11 * (1 + jnp.abs(found.value))
+        noise = 10 * reachable(1e-12 * (1 + abs(found.value)), state, found)
+        unresolved = abs(new.energy - at.energy) < noise
         better = all_finite(new) & jnp.where(unresolved, decline > 0, new.energy < at.energy)
         # Barzilai and Borwein's step, from the curvature that this step met.
         change = at.residual - residual

@@ -8,9 +8,10 @@ import jax.numpy as jnp
 from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from ._control import envelope, frozen
 from ._inputs import as_array, as_count, check_finite, check_positive_definite, require_x64
 from ._linalg import matmul
-from ._results import RESULTS, InputError, first_failure, raise_if_known
+from ._results import RESULTS, InputError, blank_unless, deliver, first_failure, raise_if_known
 
 
 class Gaussian(eqx.Module):
@@ -77,5 +78,24 @@ def as_gaussian(rho: object, name: str, dim: int | None = None) -> Gaussian:
     if rho.mean.ndim != 1:
         raise InputError(f"`{name}` is a batch of Gaussians; map over it with jax.vmap.")
     if dim is not None and rho.dim != dim:
-        raise InputError(f"`{name}` has dimension {rho.dim}, but the potential has {dim}.")
+        raise InputError(f"`{name}` has dimension {rho.dim}, but {dim} is needed.")
     return rho
+
+
+@jax.jit
+def _bures(a: Gaussian, b: Gaussian) -> tuple[Float[Array, ""], RESULTS]:
+    first, second = a.root, b.root
+    # The best rotation of one root onto the other; a sum of squares keeps a small distance exact.
+    left, _, right = jnp.linalg.svd(frozen(jnp.nan_to_num(second.T @ first)))
+    value = jnp.sum((a.mean - b.mean) ** 2) + jnp.sum((first - second @ left @ right) ** 2)
+    result = first_failure(a.check(), b.check())
+    return blank_unless(result, envelope(frozen(value), value)), result
+
+
+def bures_w2_squared(a: Gaussian, b: Gaussian, *, throw: bool = True) -> Float[Array, ""]:
+    """W₂² between two Gaussians, |μ₁ - μ₂|² + tr(Σ₁ + Σ₂ - 2(Σ₁^½ Σ₂ Σ₁^½)^½), exact to rounding.
+
+    >>> float(gs.bures_w2_squared(gs.Gaussian([0.0], [[1.0]]), gs.Gaussian([3.0], [[9.0]])))
+    13.0
+    """
+    return deliver(*_bures(as_gaussian(a, "a"), as_gaussian(b, "b", a.dim)), throw)

@@ -75,7 +75,7 @@ def require(holds: Bool[ArrayLike, ""], otherwise: RESULTS) -> RESULTS:
     return RESULTS.where(holds, RESULTS.successful, otherwise)
 
 
-def succeeded(result: RESULTS) -> Bool[Array, ""]:
+def succeeded(result: RESULTS) -> Bool[Array, "..."]:
     """Whether `result` is a success."""
     return jnp.asarray(result == RESULTS.successful)
 
@@ -86,6 +86,12 @@ def first_failure(*results: RESULTS) -> RESULTS:
     for result in reversed(results[:-1]):
         first = RESULTS.where(succeeded(result), first, result)
     return first
+
+
+def first_failure_in(results: RESULTS) -> RESULTS:
+    """The first failure in a batch of results, or a success."""
+    first = jnp.argmin(succeeded(results).ravel())
+    return jax.tree.map(lambda codes: codes.ravel()[first], results)
 
 
 def code(result: RESULTS) -> Int[Array, "..."]:

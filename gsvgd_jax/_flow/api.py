@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from .._fit import fit
 from .._gaussian import Gaussian, as_gaussian
 from .._geometry import pack, unpack
 from .._inputs import as_array, as_count, as_tolerance
@@ -53,12 +54,24 @@ class Flow(eqx.Module):
             raise AttributeError("Only the result of solve_particles has points.")
         return _points(self.mean, self.root, self.shape)
 
+    def energy_gap(self, V: AbstractPotential) -> Float[Array, " T"]:
+        """F(q_t) - F(q*) at each time, where V is the potential that this flow was solved for."""
+        return _energies(V, self.mean, self.root) - fit(V).energy
+
     def evaluate(self, ts: object, *, throw: bool = True) -> "Flow":
         """The same flow at other times, up to the last that was solved for. Needs `dense=True`."""
         if self.path is None:
             raise InputError("Solve with dense=True to evaluate a flow at other times.")
         flow = _evaluate(self, self.path, as_times(ts))
         return deliver(flow, flow.result, throw)
+
+
+@eqx.filter_jit
+def _energies(potential: AbstractPotential, means: Array, roots: Array) -> Array:
+    def one(state: tuple[Array, Array]) -> Array:
+        return potential.expectations(*state).value - jnp.linalg.slogdet(state[1])[1]
+
+    return jax.lax.map(one, (means, roots))
 
 
 @jax.jit

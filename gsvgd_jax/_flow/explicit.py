@@ -22,7 +22,7 @@ _ROWS = np.array([np.pad(row, (0, 7 - len(row))) for row in _TSIT5.a_lower])
 def tsit5_step(
     field: Callable[[States], States], y: States, slope: States, h: Float[Array, ""]
 ) -> tuple[Float[Array, "5 d d+1 *members"], States, States]:
-    """From y, where the field is `slope`: increments at the nodes, the error and the end's slope."""
+    """From y, where the field is `slope`: the stages, the error and the end's slope."""
 
     def stage(slopes: Array, row: tuple) -> tuple[Array, None]:
         return slopes.at[row[0]].set(field(y + h * combine(row[1], slopes))), None

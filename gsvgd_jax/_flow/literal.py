@@ -1,4 +1,4 @@
-"""The particle system taken literally, as a cross-check that shares no step with the affine form."""
+"""The particle system taken literally, as a cross-check that is independent of the affine form."""
 
 import diffrax as dfx
 import equinox as eqx
@@ -49,7 +49,7 @@ def _solve(
 def solve_literal_particles(
     V: AbstractPotential, points: object, ts: object, *, rtol: float = 1e-10
 ) -> Float[Array, "T N d"]:
-    """The particles at the finite times `ts`, from all Nd equations of (2.5) and an explicit solver.
+    """The particles at the finite times `ts`, from all Nd equations of (2.5), by Dopri8.
 
     It is there to check `solve_particles`, which is faster and also handles stiff targets.
 

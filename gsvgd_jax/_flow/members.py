@@ -1,4 +1,4 @@
-"""Several flows as one state. They lie along the last axis, where XLA vectorises, and share steps."""
+"""Several flows as one state. They share steps, and lie along the last axis."""
 
 from collections.abc import Callable
 from typing import TypeVar

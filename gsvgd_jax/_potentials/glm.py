@@ -18,7 +18,8 @@ class GLM(AbstractPotential):
 
     `features` is (n, d) and gets no intercept; `response` is (n,). With u = features @ x, a row
     adds softplus(u) - yu ("logistic"), exp(u) - yu ("poisson"), or (u - y)² / (2 noise_scale²)
-    ("linear"). Moments are exact, to 3e-11 a row for the logistic family.
+    ("linear"), times its entry of `weights` (n,). Moments are exact, to 3e-11 a row for the
+    logistic family.
 
     >>> V = gs.GLM([[1.0, 0.5], [1.0, -2.0], [1.0, 3.0]], [1, 0, 1], family="logistic")
     >>> V.dim, round(float(V.alpha), 2)
@@ -27,6 +28,7 @@ class GLM(AbstractPotential):
 
     features: Float[Array, "n d"]
     response: Float[Array, " n"]
+    weights: Float[Array, " n"]
     prior_scale: Float[Array, ""]
     noise_scale: Float[Array, ""] | None
     family: str = eqx.field(static=True)
@@ -39,6 +41,7 @@ class GLM(AbstractPotential):
         prior_scale: object = 5.0,
         *,
         noise_scale: object = None,
+        weights: object = None,
     ):
         if family not in FAMILIES:
             raise InputError(f"Unknown family {family!r}; choose from {', '.join(FAMILIES)}.")
@@ -48,6 +51,8 @@ class GLM(AbstractPotential):
         self.features = as_array(features, "features", "n", "d")
         as_count(self.features.shape[1], "features.shape[1]")
         self.response = as_array(response, "response", len(self.features))
+        rows = len(self.features)
+        self.weights = as_array(np.ones(rows) if weights is None else weights, "weights", rows)
         self.prior_scale = as_array(prior_scale, "prior_scale")
         self.noise_scale = None if noise_scale is None else as_array(noise_scale, "noise_scale")
 
@@ -67,19 +72,19 @@ class GLM(AbstractPotential):
         for row in np.flatnonzero(~np.asarray(family.accepts(self.response)))[:1]:
             found = f"response[{row}] is {float(self.response[row]):g}"
             return f" A {self.family} response is {family.responses}, but {found}."
-        return " Check `prior_scale` and `noise_scale`."
+        return " Check `prior_scale`, `noise_scale` and `weights`."
 
     @property
     def dim(self) -> int:
         return self.features.shape[-1]
 
     @property
-    def _row_weight(self) -> Float[Array, ""] | float:
-        return 1.0 if self.noise_scale is None else self.noise_scale**-2
+    def _row_weights(self) -> Float[Array, " n"]:
+        return self.weights if self.noise_scale is None else self.weights / self.noise_scale**2
 
     def _bound(self, curvature: float, which: int) -> Float[Array, ""]:
-        gram = jnp.maximum(jnp.linalg.eigvalsh(self.features.T @ self.features)[which], 0)
-        return self.prior_scale**-2 + self._row_weight * curvature * gram
+        gram = self.features.T @ (self._row_weights[:, None] * self.features)
+        return self.prior_scale**-2 + curvature * jnp.maximum(jnp.linalg.eigvalsh(gram)[which], 0)
 
     @property
     def alpha(self) -> Float[Array, ""]:
@@ -93,19 +98,19 @@ class GLM(AbstractPotential):
     def __call__(self, x: Float[Array, " d"]) -> Float[Array, ""]:
         x = as_array(x, "x", self.dim)
         losses = FAMILIES[self.family].loss(self.features @ x, self.response)
-        return self._row_weight * jnp.sum(losses) + jnp.sum((x / self.prior_scale) ** 2) / 2
+        return self._row_weights @ losses + jnp.sum((x / self.prior_scale) ** 2) / 2
 
     def expectations(self, mean: Float[Array, " d"], root: Float[Array, "d d"]) -> Expectations:
         # Rows run along the last axis, where XLA vectorises.
-        columns, weight, prior = self.features.T, self._row_weight, self.prior_scale**-2
+        columns, weights, prior = self.features.T, self._row_weights, self.prior_scale**-2
         centres = matmul(mean[None, :], columns)[0]
         variances = jnp.sum(matmul(root.T, columns) ** 2, axis=0)
         loss, slope, curvature = FAMILIES[self.family].expected(centres, variances, self.response)
-        hessian = symmetrise((columns * curvature[None, :]) @ self.features)
+        hessian = symmetrise((columns * (weights * curvature)[None, :]) @ self.features)
         return Expectations(
-            weight * jnp.sum(loss) + prior * (jnp.sum(mean**2) + jnp.sum(root**2)) / 2,
-            weight * (columns @ slope) + prior * mean,
-            weight * hessian + prior * jnp.eye(self.dim),
+            weights @ loss + prior * (jnp.sum(mean**2) + jnp.sum(root**2)) / 2,
+            columns @ (weights * slope) + prior * mean,
+            hessian + prior * jnp.eye(self.dim),
         )
 
     def check(self) -> RESULTS:
@@ -113,5 +118,6 @@ class GLM(AbstractPotential):
         return first_failure(
             check_finite(self),
             require((self.prior_scale > 0) & (noise > 0), RESULTS.not_positive),
+            require((self.weights >= 0).all(), RESULTS.bad_weights),
             require(FAMILIES[self.family].accepts(self.response).all(), RESULTS.bad_response),
         )

@@ -20,7 +20,7 @@ from .._geometry import pack, unpack
 from .._linalg import matmul, spd_root
 from .._potentials.base import AbstractPotential
 from .._results import NAMES, RESULTS, blank_unless, code, first_failure, raise_if_known, succeeded
-from .._sup.curve import Pair
+from .._sup.bounds import Pair
 from .._sup.search import conclude, flow_settings, peak_by_solves, peak_on_line
 from .._wasserstein.engines import Method, choose_method
 from .._wasserstein.line import slice_edges, slice_moments
@@ -71,7 +71,7 @@ class Plan(NamedTuple):
         return 1 if self.rho0.dim > 20 else 8 if jax.default_backend() == "cpu" else 64
 
     def step_limits(self, count: int, members: int) -> list[int]:
-        """Ever larger limits on a flow's steps. Blank storage for a cheap flow outweighs its solve."""
+        """Ever larger limits on a flow's steps. Blank storage outweighs a cheap solve."""
         first = PATH_STEPS if not self.is_cheap else 64 if self.on_line(count) else 128
         size = 6 * self.rho0.dim * (self.rho0.dim + 1) * (members + 1)
         longer = [first * 8**k for k in (1, 2)]

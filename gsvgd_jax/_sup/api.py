@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int, PRNGKeyArray
 
-from .._control import envelope, frozen, with_derivative
+from .._control import envelope, frozen, no_derivative, with_derivative
 from .._flow.cloud import as_cloud, whiten
 from .._flow.integrate import PATH_STEPS, solve_path
 from .._gaussian import Gaussian, as_gaussian
@@ -20,7 +20,7 @@ from .._wasserstein.api import DEFAULT_RTOL
 from .._wasserstein.engines import Method, choose_method
 from .._wasserstein.line import match_on_line
 from .._wasserstein.problem import Points, Scalar
-from .curve import Pair, offset_and_stretch
+from .bounds import Pair, offset_and_stretch
 from .search import conclude, flow_settings, peak_by_solves, peak_on_line
 
 LEAST_RTOL = 1e-9
@@ -29,14 +29,19 @@ LEAST_RTOL = 1e-9
 class Sup(eqx.Module):
     """The sup as `value`, within `error` of the truth at least 99 times in 100.
 
-    `time` is where it is attained, and may be 0 or inf. `num_solves` counts transport problems.
+    `num_solves` counts transport problems.
     """
 
     value: Scalar
     error: Scalar
-    time: Scalar
+    _time: Scalar
     num_solves: Int[Array, ""]
     result: RESULTS
+
+    @property
+    def time(self) -> Scalar:
+        """When the sup is attained; it may be 0 or inf."""
+        return no_derivative(self._time, self.value)
 
 
 def _search(
@@ -84,6 +89,15 @@ def _sup(*args: object) -> Sup:
     return with_derivative(plain, sharp, *args)
 
 
+def as_problem(
+    V: AbstractPotential, points: object, rho0: Gaussian, rtol: float, method: Method | None
+) -> tuple[Points, float, Method]:
+    """The cloud, the tolerance and the engine, once the arguments are known to fit together."""
+    as_gaussian(rho0, "rho0", as_potential(V).dim)
+    cloud, rtol = as_cloud(points, V.dim), as_tolerance(rtol, least=LEAST_RTOL)
+    return cloud, rtol, choose_method(method, len(cloud), V.dim, rtol)
+
+
 def sup_w2_squared(
     V: AbstractPotential,
     points: object,
@@ -105,8 +119,7 @@ def sup_w2_squared(
     >>> round(float(found.value), 3), float(found.time)  # 4 (2 - 2√(2/π)), in the limit
     (1.617, inf)
     """
-    rho0 = as_gaussian(rho0, "rho0", as_potential(V).dim)
-    cloud, rtol = as_cloud(points, V.dim), as_tolerance(rtol, least=LEAST_RTOL)
-    method, max_steps = choose_method(method, *cloud.shape, rtol), as_count(max_steps, "max_steps")
+    cloud, rtol, method = as_problem(V, points, rho0, rtol, method)
+    max_steps = as_count(max_steps, "max_steps")
     found = _sup(V, cloud, rho0, key_or_default(key), np.asarray(rtol), method, max_steps)
     return deliver(found, found.result, throw)

@@ -1,120 +1,168 @@
-"""Upper bounds on the curve t ↦ W₂²(ζ_t, ρ_t), and where they peak.
+"""`w2_curve`: W₂² at many times from few solves, squeezed between two bounds.
 
-The particles are μ̂_t + B̂_t zᵢ and the mean field is N(μ_t, B_t B_tᵀ), so W₂² = offset - 2h(M_t)
-with M_t = B̂_tᵀB_t. Any coupling of the zᵢ with Z ~ N(0, I) has a cross moment K = E[z Zᵀ], and
-may be rotated at will, so h(M) ≥ ‖MᵀK‖_nuclear. One solve thus bounds the whole curve, and the
-bound is tight at the time that was solved.
+Above, each solve's coupling bounds the whole curve. Below: with P = (MMᵀ)^½, W₂² is the Bures
+distance plus 2S(P), where S(P) = tr P - h(P). S is concave, 1-homogeneous and never negative, so
+S(P) ≥ aS(P₁) + bS(P₂) whenever P ⪰ aP₁ + bP₂.
 """
 
-from collections.abc import Callable
-from typing import NamedTuple
-
+import equinox as eqx
+import equinox.internal as eqxi
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
-from jaxtyping import Array, ArrayLike, Float, Int
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from .._flow.collocation import combine, lagrange_weights
-from .._flow.path import Path
-from .._geometry import State, unpack
-from .._linalg import Matrix, matmul, nuclear_norm
-from .._wasserstein.problem import Scalar
+from .._flow.api import as_times, check_times
+from .._flow.cloud import whiten
+from .._flow.integrate import solve_at
+from .._gaussian import Gaussian
+from .._geometry import pack
+from .._inputs import key_or_default
+from .._linalg import Matrix
+from .._potentials.base import AbstractPotential
+from .._results import (
+    RESULTS,
+    InputError,
+    blank_unless,
+    deliver,
+    first_failure,
+    require,
+    succeeded,
+)
+from .._wasserstein.api import DEFAULT_RTOL
+from .._wasserstein.engines import Method
+from .._wasserstein.problem import Goal, Points, Scalar
+from .api import as_problem
+from .bounds import bound, offset_and_stretch
+from .search import flow_error, flow_settings
+from .solves import Memory, solve_stretched
 
-# A path is scanned STRIDE steps at a time, at _GRID + 1 times in each.
-STRIDE = 8
-_GRID = 10
-_WEIGHTS = [lagrange_weights(k / _GRID) for k in range(-1, _GRID + 2)]
+Series = Float[Array, " T"]
 
-
-def offset_and_stretch(field: State, cloud: State) -> tuple[Scalar, Matrix]:
-    """|μ̂ - μ|² + tr Σ + tr Σ̂, and M."""
-    (mean, root), (centre, spread) = unpack(field), unpack(cloud)
-    return jnp.sum((centre - mean) ** 2) + jnp.sum(root**2 + spread**2), matmul(spread.T, root)
-
-
-def bound(field: State, cloud: State, coupling: Matrix) -> Scalar:
-    """The cost of the coupling K, at its best rotation."""
-    offset, stretch = offset_and_stretch(field, cloud)
-    return offset - 2 * nuclear_norm(matmul(stretch.T, coupling))
-
-
-class Pair(NamedTuple):
-    """The paths of the mean field and of a cloud, which share their steps."""
-
-    field: Path
-    cloud: Path
-
-    @property
-    def num_strides(self) -> Int[Array, ""]:
-        return (self.field.count + STRIDE - 1) // STRIDE
-
-    def at(self, t: Float[ArrayLike, ""]) -> tuple[State, State]:
-        return self.field.evaluate(t), self.cloud.evaluate(t)
-
-    def bounds_at_knots(self, coupling: Matrix, stride: Int[Array, ""]) -> Float[Array, "6 s"]:
-        """`bound` at the knots of one stride of steps."""
-        states = (lax.dynamic_slice_in_dim(path.knots, stride * STRIDE, STRIDE) for path in self)
-        # Padding is infinite, which LAPACK does not take kindly.
-        states = (jnp.where(jnp.isfinite(knots), knots, 0.0) for knots in states)
-        return jax.vmap(jax.vmap(lambda a, b: bound(a, b, coupling)), in_axes=1)(*states)
+_SOLVE_SHARE = 0.5
+_MAX_STEPS = 100_000
 
 
-def _vertex(
-    left: Array, middle: Array, right: Array, low: float, high: float
-) -> tuple[Array, Array]:
-    """The top, within [low, high], of the parabola through values at -1, 0 and 1."""
-    slope, bend = (right - left) / 2, jnp.maximum(2 * middle - left - right, 1e-300)
-    x = jnp.clip(slope / bend, low, high)
-    return x, middle + x * (slope - bend * x / 2)
+class Curve(eqx.Module):
+    """W₂² as `value` (T,) at the times `ts`, each within its `error` (T,)."""
+
+    ts: Series
+    value: Series
+    error: Series
+    num_solves: Int[Array, ""]
+    result: RESULTS
 
 
-def _tops(bounds: Float[Array, "bounds 6 s"]) -> tuple[Float[Array, " s"], Float[Array, " s"]]:
-    """The highest point of the least bound within each step, and the fraction at which it lies."""
-    knots = jnp.moveaxis(bounds, 1, 0)
-    # Unrolled, since XLA reduces slowly over a short axis.
-    grid = [combine(weights, knots).min(axis=0) for weights in _WEIGHTS]
-    height, position = grid[1], jnp.zeros_like(grid[1])
-    for k in range(_GRID + 1):
-        shift, top = _vertex(grid[k], grid[k + 1], grid[k + 2], -0.5 * (k > 0), 0.5 * (k < _GRID))
-        height, position = jnp.maximum(top, height), jnp.where(top > height, k + shift, position)
-    return height, position / _GRID
+def _polar(stretch: Matrix) -> tuple[Matrix, Matrix]:
+    """P, and a W with WPWᵀ = I."""
+    vectors, values, _ = jnp.linalg.svd(stretch)
+    return (vectors * values[None, :]) @ vectors.T, vectors.T / jnp.sqrt(values)[:, None]
 
 
-def find_peak(
-    pair: Pair,
-    at_knots: Callable[[Int[Array, ""]], Float[Array, "bounds 6 s"]],
-    at_time: Callable[[Scalar], Scalar],
-    tie: Callable[[Scalar], Scalar],
-) -> tuple[Scalar, Scalar]:
-    """The time and height of the highest point of the least of several bounds.
+def _least_deficit(whitening: Matrix, ends: Float[Array, "2 d d"], deficits: Array) -> Scalar:
+    """A lower bound on S(P), from the multiple of the nearest blend of `ends` that fits under P."""
+    whitened = whitening @ ends @ whitening.T
+    traces = jnp.trace(whitened, axis1=1, axis2=2)
+    first, second = whitened / traces[:, None, None]
+    step, identity = second - first, jnp.eye(len(whitening)) / len(whitening)
+    share = jnp.clip(jnp.sum(step * (identity - first)) / (jnp.sum(step**2) + 1e-300), 0, 1)
+    blend = jnp.array([1 - share, share]) / traces
+    return blend @ deficits / jnp.linalg.eigvalsh(first + share * step)[-1]
 
-    `at_knots` gives each bound on a stride of steps, and `at_time` their least at any time. The
-    solver's steps resolve the path, so a grid within each step finds every peak. The time is 0 or
-    ∞ if that end comes within `tie(height)` of the top.
-    """
-    path = pair.field
 
-    def scan(stride: Int[Array, ""], best: tuple[Array, Array]) -> tuple[Array, Array]:
-        steps, (heights, fractions) = stride * STRIDE + jnp.arange(STRIDE), _tops(at_knots(stride))
-        higher = (steps < path.count) & (heights > best[0])
-        return jnp.where(higher, heights, best[0]), jnp.where(higher, steps + fractions, best[1])
-
-    start = jnp.full(STRIDE, -jnp.inf, float), jnp.zeros(STRIDE)
-    heights, positions = lax.fori_loop(0, pair.num_strides, scan, start)
-    position = positions[jnp.argmax(heights)]
-    step = jnp.minimum(position.astype(int), path.count - 1)
-    length = path.ts[step + 1] - path.ts[step]
-    time = path.ts[step] + (position - step) * length
-
-    # The grid only interpolates the bound, so the peak is settled on the bound itself.
-    width = length / 500
-    centre = jnp.clip(time, width, path.end - width)
-    around = lax.map(at_time, centre + width * jnp.array([-1.0, 0.0, 1.0]))
-    time = jnp.clip(
-        centre + width * _vertex(around[0], around[1], around[2], -16, 16)[0], 0, path.end
+@eqx.filter_jit
+def _curve(
+    potential: AbstractPotential,
+    points: Points,
+    rho0: Gaussian,
+    ts: Series,
+    key: PRNGKeyArray,
+    rtol: Scalar,
+    method: Method,
+    to_optimum: bool,
+) -> Curve:
+    potential, points, rho0, ts = eqxi.nondifferentiable(
+        (potential, points, rho0, ts), msg="w2_curve has no derivative; use w2_squared on a flow."
     )
-    first, top, last = lax.map(at_time, jnp.array([0.0, time, jnp.inf]))
-    time, top = jnp.where(top >= around[1], time, centre), jnp.maximum(top, around[1])
-    height = jnp.maximum(top, jnp.maximum(first, last))
-    near = height - tie(height)
-    return jnp.where(first >= near, 0.0, jnp.where(last >= near, jnp.inf, time)), height
+    state, shape, spanning = whiten(points)
+    valid = first_failure(potential.check(), rho0.check(), spanning, check_times(ts))
+    settings = flow_settings(potential, len(points), rtol, _MAX_STEPS, on_line=False)
+    times = jnp.where(succeeded(valid), ts, 0.0)
+    times = jnp.append(times, jnp.inf) if to_optimum else times
+    start = jnp.stack([pack(rho0.mean, rho0.root), state], axis=-1)
+    states, outcome = solve_at(potential, start, times, settings)
+    clouds = states[: len(ts), ..., 1]
+    fields = jnp.broadcast_to(states[-1:, ..., 0], clouds.shape) if to_optimum else states[..., 0]
+
+    offsets, stretches = jax.vmap(offset_and_stretch)(fields, clouds)
+    polars, whitenings = jax.vmap(_polar)(stretches)
+    traces, index = jnp.trace(polars, axis1=1, axis2=2), jnp.arange(len(ts))
+
+    def estimate(lower: Series, upper: Series) -> tuple[Series, Series]:
+        value = (lower + upper) / 2
+        extra = jax.vmap(flow_error, (0, 0, 0, None))(fields, clouds, value, settings.tolerance)
+        return value, abs(upper - lower) / 2 + extra + outcome.quadrature_error * value
+
+    def excess(lower: Series, upper: Series, solved: Bool[Array, " T"]) -> Series:
+        value, error = estimate(lower, upper)
+        return jnp.where(solved, 0.0, error / (rtol * value))
+
+    def unfinished(carry: tuple) -> Bool[Array, ""]:
+        lower, upper, solved, _, _, result = carry
+        return succeeded(result) & (excess(lower, upper, solved).max() > 1)
+
+    def solve(carry: tuple) -> tuple:
+        lower, upper, solved, deficits, memory, _ = carry
+        k = jnp.argmax(excess(lower, upper, solved))
+        goal = Goal(offsets[k], _SOLVE_SHARE * rtol)
+        found, coupling, memory = solve_stretched(shape, stretches[k], goal, method, key, memory)
+        solved = solved.at[k].set(True)
+        deficits = deficits.at[k].set(traces[k] - found.h - found.error)
+        # The solve's own error is carried to other times in proportion to their size.
+        margin = 2 * found.error * traces / traces[k]
+        above = jax.vmap(bound, (0, 0, None))(fields, clouds, coupling) + margin
+        before = lax.cummax(jnp.where(solved, index, jnp.argmax(solved)))
+        after = lax.cummin(jnp.where(solved, index, before[-1]), reverse=True)
+        nearest = jnp.stack([before, after], axis=1)
+        least = jax.vmap(_least_deficit)(whitenings, polars[nearest], deficits[nearest])
+        lower = jnp.maximum(lower, offsets - 2 * traces + 2 * least)
+        return lower, jnp.minimum(upper, above), solved, deficits, memory, found.result
+
+    result, unsolved = first_failure(valid, outcome.result), jnp.zeros(len(ts), bool)
+    carry = offsets - 2 * traces, offsets, unsolved, 0 * offsets, Memory.empty(shape), result
+    lower, upper, _, _, memory, result = lax.while_loop(unfinished, solve, carry)
+    value, error = estimate(lower, upper)
+    result = first_failure(
+        result, require(jnp.all(error <= rtol * value), RESULTS.sup_not_converged)
+    )
+    return Curve(ts, *blank_unless(result, (value, error)), memory.count, result)
+
+
+def w2_curve(
+    V: AbstractPotential,
+    points: object,
+    rho0: Gaussian,
+    ts: object,
+    *,
+    against: str = "mean_field",
+    key: PRNGKeyArray | None = None,
+    rtol: float = DEFAULT_RTOL,
+    method: Method | None = None,
+    throw: bool = True,
+) -> Curve:
+    """W₂² from the flow of `points` (N, d) to that of `rho0`: `.value` (T,) at the times `ts`.
+
+    With `against="optimum"` the distance is to ρ* instead. Each value is within `rtol`. The number
+    of solves follows how much the covariances change shape, not the number of times.
+
+    >>> V, rho0 = gs.Quadratic([0.0], [[4.0]]), gs.Gaussian([0.0], [[1.0]])
+    >>> gs.w2_curve(V, [[-1.0], [1.0]], rho0, [0.0, jnp.inf]).value.round(3).tolist()
+    [0.404, 1.617]
+    """
+    if against not in ("mean_field", "optimum"):
+        raise InputError(f'`against` must be "mean_field" or "optimum", not {against!r}.')
+    cloud, rtol, method = as_problem(V, points, rho0, rtol, method)
+    options = key_or_default(key), np.asarray(rtol), method, against == "optimum"
+    found = _curve(V, cloud, rho0, as_times(ts), *options)
+    return deliver(found, found.result, throw)

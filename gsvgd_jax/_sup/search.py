@@ -2,19 +2,19 @@
 
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
 from .._control import select
 from .._flow.integrate import Outcome, Settings
-from .._linalg import Matrix, inverse, matmul, nuclear_norm
+from .._geometry import State
 from .._potentials.base import AbstractPotential
 from .._results import RESULTS, first_failure, require, succeeded
-from .._wasserstein.engines import Hint, Method, match
+from .._wasserstein.engines import Method
 from .._wasserstein.problem import Goal, Points, Scalar, rounding
-from .curve import STRIDE, Pair, bound, find_peak, offset_and_stretch
+from .bounds import STRIDE, Pair, bound, find_peak, offset_and_stretch
+from .solves import Memory, solve_stretched
 
 # Quadrature may take its share of `rtol`. What it leaves goes to each solve and to the bounds' last
 # gap; the flow has the rest.
@@ -44,21 +44,20 @@ class Peak(NamedTuple):
     result: RESULTS
 
 
-def _spread(pair: Pair, time: Scalar | float) -> Scalar:
+def _spread(field: State, cloud: State) -> Scalar:
     """tr Σ + tr Σ̂."""
-    field, cloud = pair.at(time)
     return jnp.sum(field[:, :-1] ** 2 + cloud[:, :-1] ** 2)
 
 
-def _flow_error(pair: Pair, time: Scalar, value: Scalar, tolerance: Scalar) -> Scalar:
+def flow_error(field: State, cloud: State, value: Scalar, tolerance: Scalar) -> Scalar:
     """The effect on W₂² of moving the particles by twice the flow's tolerance, in sds."""
-    spread = _spread(pair, time)
+    spread = _spread(field, cloud)
     return 4 * tolerance * jnp.sqrt(value * spread / 2) + rounding(spread)
 
 
 def conclude(peak: Peak, pair: Pair, outcome: Outcome, tolerance: Scalar, rtol: Scalar) -> Peak:
     """Add the errors of the flow, which was solved to `tolerance`, and judge the total."""
-    error = peak.error + _flow_error(pair, peak.time, peak.value, tolerance)
+    error = peak.error + flow_error(*pair.at(peak.time), peak.value, tolerance)
     error = error + outcome.quadrature_error * peak.value
     accurate = require(error <= rtol * peak.value, RESULTS.sup_not_converged)
     return peak._replace(error=error, result=first_failure(outcome.result, peak.result, accurate))
@@ -90,21 +89,7 @@ class _Solves(NamedTuple):
     values: Float[Array, " solves"]
     couplings: Float[Array, "solves d d"]
     bounds: Float[Array, "solves 6 steps"]
-    stretches: Float[Array, "solves 2 d d"]  # M and its inverse
-    details: Float[Array, "solves N"]
-    efforts: Float[Array, " solves"]
-
-    def warm_start(self, count: Int[Array, ""], stretch: Matrix) -> Hint:
-        """The detail of the solve whose M is nearest in shape, unless none is near."""
-        forward = jnp.sum((self.stretches[:, 1] @ stretch) ** 2, axis=(1, 2))
-        backward = jnp.sum((inverse(stretch) @ self.stretches[:, 0]) ** 2, axis=(1, 2))
-        solved = jnp.arange(_MAX_SOLVES) < count
-        distortion = jnp.where(solved, forward * backward / len(stretch) ** 2, jnp.inf)
-        nearest = jnp.argmin(distortion)
-        detail = jnp.where(distortion[nearest] < 1.3, self.details[nearest], jnp.nan)
-        # Only a very similar problem leaves so small a gap that one full pass can finish.
-        effort = self.efforts[nearest] * jnp.where(distortion[nearest] < 1.04, 1, 0.3)
-        return Hint(detail, True, effort)
+    memory: Memory
 
 
 def peak_by_solves(
@@ -117,8 +102,8 @@ def peak_by_solves(
     with_ends: bool,
 ) -> Peak:
     """The sup for the standardised cloud `shape`. Nothing is solved unless the path is `valid`."""
-    count, dim = shape.shape
-    wider = jnp.where(_spread(pair, jnp.inf) > _spread(pair, 0.0), jnp.inf, 0.0)
+    dim = shape.shape[1]
+    wider = jnp.where(_spread(*pair.at(jnp.inf)) > _spread(*pair.at(0.0)), jnp.inf, 0.0)
     # The shape error's turn is marked by a negative time. Alone, the wider end is the best guess.
     forced = jnp.array([-1, 0, jnp.inf] if with_ends else [wider], float)
 
@@ -134,12 +119,9 @@ def peak_by_solves(
         time = jnp.where(k < len(forced), forced[jnp.minimum(k, len(forced) - 1)], time)
         standard = jnp.array(2.0 * dim), jnp.eye(dim)
         offset, stretch = select(time < 0, standard, offset_and_stretch(*pair.at(time)))
-        goal, hint = Goal(offset, _SOLVE_SHARE * rtol), solves.warm_start(k, stretch)
-        subkey = jax.random.fold_in(key, k)
-        found, detail = match(matmul(shape, stretch), None, goal, method, subkey, hint)
-        value, coupling = offset - 2 * found.h, shape.T @ found.moments
-        # Scaled to agree with the solve, K's own error touches only how the bound varies.
-        coupling = coupling * found.h / nuclear_norm(stretch.T @ coupling)
+        goal = Goal(offset, _SOLVE_SHARE * rtol)
+        found, coupling, memory = solve_stretched(shape, stretch, goal, method, key, solves.memory)
+        value = offset - 2 * found.h
 
         def fill(stride: Int[Array, ""], bounds: Array) -> Array:
             values = pair.bounds_at_knots(coupling, stride)
@@ -149,9 +131,7 @@ def peak_by_solves(
             solves.values.at[k].set(value),
             solves.couplings.at[k].set(coupling),
             lax.fori_loop(0, pair.num_strides, fill, solves.bounds),
-            solves.stretches.at[k].set(jnp.stack([stretch, inverse(stretch)])),
-            solves.details.at[k].set(detail),
-            solves.efforts.at[k].set(found.effort),
+            memory,
         )
 
         def least(t: Scalar) -> Scalar:
@@ -188,9 +168,7 @@ def peak_by_solves(
         jnp.zeros(_MAX_SOLVES),
         jnp.zeros((_MAX_SOLVES, dim, dim)),
         jnp.full((_MAX_SOLVES, 6, len(pair.field.knots)), 1e300, float),
-        jnp.zeros((_MAX_SOLVES, 2, dim, dim)),
-        jnp.zeros((_MAX_SOLVES, count)),
-        jnp.zeros(_MAX_SOLVES),
+        Memory.empty(shape),
     )
     best, solves, height, _, ceiling = lax.while_loop(
         unfinished, solve, (best, solves, zero, zero, zero)

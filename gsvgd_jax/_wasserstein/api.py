@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from .._control import envelope, frozen
+from .._control import envelope, frozen, no_derivative
 from .._gaussian import Gaussian, as_gaussian
 from .._inputs import as_array, as_count, as_tolerance, check_finite, key_or_default
 from .._linalg import matmul
@@ -19,30 +19,44 @@ _EXACT_RTOL = 1e-8
 
 
 class W2(eqx.Module):
-    """W₂² as `value`. The truth is within `error` of it at least 99 times in 100.
-
-    `potentials` (N,) are the dual potentials g: the transport sends x to the point i with the least
-    |x - xᵢ|² - gᵢ. `centroids` (N, d) are the means of the cells that it makes.
-    """
+    """W₂² as `value`. The truth is within `error` of it at least 99 times in 100."""
 
     value: Scalar
     error: Scalar
-    potentials: PerSite
-    centroids: Points
+    _potentials: PerSite
+    _centroids: Points
     points: Points
     num_steps: Int[Array, ""]
     result: RESULTS
+
+    @property
+    def potentials(self) -> PerSite:
+        """The dual potentials g (N,): x is sent to the point i with the least |x - xᵢ|² - gᵢ."""
+        return no_derivative(self._potentials, self.value)
+
+    @property
+    def centroids(self) -> Points:
+        """The mean (N, d) of the part of the Gaussian that is sent to each point."""
+        return no_derivative(self._centroids, self.value)
 
     def assign(self, x: object) -> Int[Array, " M"]:
         """The index of the point that each row of `x` (M, d) is sent to."""
         centre = self.points.mean(axis=0, keepdims=True)
         x, points = as_array(x, "x", "M", centre.shape[1]) - centre, self.points - centre
-        heights = jnp.sum(points**2, axis=1) - self.potentials
+        heights = jnp.sum(points**2, axis=1) - self._potentials
         return jax.lax.map(lambda row: jnp.argmin(heights - 2 * points @ row), x, batch_size=256)
 
     def transport(self, x: object) -> Float[Array, "M d"]:
         """The optimal map from the Gaussian to the cloud, at each row of `x` (M, d)."""
         return self.points[self.assign(x)]
+
+
+def normalised(weights: PerSite | None, count: int) -> tuple[PerSite, RESULTS]:
+    """Weights that sum to 1, equal by default, and whether the given ones made sense."""
+    if weights is None:
+        return jnp.full(count, 1 / count, float), RESULTS.successful
+    sound = require((weights.min() >= 0) & (weights.sum() > 0), RESULTS.bad_weights)
+    return weights / weights.sum(), first_failure(check_finite(weights), sound)
 
 
 @eqx.filter_jit
@@ -55,12 +69,8 @@ def _w2_squared(
     rtol: Scalar,
     method: Method,
 ) -> W2:
-    valid = first_failure(rho.check(), check_finite((points, weights)))
-    if weights is None:
-        masses = jnp.full(len(points), 1 / len(points), float)
-    else:
-        sound = require((weights.min() >= 0) & (weights.sum() > 0), RESULTS.bad_weights)
-        valid, masses = first_failure(valid, sound), weights / weights.sum()
+    masses, sound = normalised(weights, len(points))
+    valid = first_failure(rho.check(), check_finite(points), sound)
     root, shifted = rho.root, points - rho.mean[None, :]
     squares = jnp.sum(shifted**2, axis=1)
     offset = masses @ squares + jnp.sum(root**2)

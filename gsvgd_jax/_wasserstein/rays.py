@@ -1,9 +1,9 @@
 """The Hessian of the sampled engine, from chords through the cells.
 
 Through each sample point runs a line in a random direction, which leaves the point's cell by two
-faces. By Crofton's formula, weighting each exit by the density there over the chord's mass gives the
-faces' Gaussian areas without bias. It needs no bandwidth, so it serves slabs and clusters as well as
-round cells.
+faces. By Crofton's formula, weighting each exit by the density there over the chord's mass gives
+the faces' Gaussian areas without bias. It needs no bandwidth, so it serves slabs and clusters as
+well as round cells.
 """
 
 import math

@@ -25,8 +25,8 @@ from .sites import Sites
 
 _GROUPS = 8
 _POINTS_PER_SITE = 32
-# Student's t at 7 degrees of freedom, for 99%.
-_COVERAGE = 3.5
+# Student's t at 7 degrees of freedom is 3.5 for 99%; the rest allows for stopping on a lucky pass.
+_COVERAGE = 4.0
 # How far the gap may be off, given that H is estimated and the objective is not quadratic.
 _MODEL_ERROR = 0.35
 _MAX_STEPS = 150

@@ -70,7 +70,7 @@ class Frame(NamedTuple):
 
 
 def _leaders(y: Points, radius: Scalar) -> Int[Array, " N"]:
-    """For each site, the first of those within `radius`. A generic direction makes them adjacent."""
+    """For each site, the first of those within `radius`. A generic axis makes them adjacent."""
     direction = np.random.default_rng(0).uniform(0.5, 1.0, y.shape[1])
     order = jnp.argsort(y @ direction)
     apart = jnp.sum(jnp.diff(y[order], axis=0) ** 2, axis=1) > radius**2

@@ -1,15 +1,20 @@
-"""The ott-jax engine: its semi-discrete solver finds ψ by stochastic gradient descent."""
+"""Everything that calls ott-jax. It is imported on first use, as it loads slower than JAX."""
 
 import math
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import PRNGKeyArray
+from jax import lax
+from jaxtyping import Array, Float, PRNGKeyArray
 
-from .problem import PerSite
+from .problem import PerSite, Scalar
 from .sites import Sites
 
+Plan = Float[Array, "N M"]
+
 _BATCH = 256
+_SWEEPS = 100
+_MAX_ROUNDS = 2000
 
 
 def ott_potentials(sites: Sites, guess: PerSite, key: PRNGKeyArray) -> PerSite:
@@ -37,4 +42,62 @@ def ott_potentials(sites: Sites, guess: PerSite, key: PRNGKeyArray) -> PerSite:
     )
     problem = semidiscrete_linear_problem.SemidiscreteLinearProblem(geometry, b=sites.weights)
     # With the cost -⟨z, y⟩, ott's dual potential is -ψ.
-    return sites.normalise(-jnp.asarray(solver(key, problem, g_init=-guess).g))
+    with jax.numpy_rank_promotion("allow"):
+        return sites.normalise(-jnp.asarray(solver(key, problem, g_init=-guess).g))
+
+
+def ott_assignment(cost: Float[Array, "N N"]) -> Float[Array, "N N"]:
+    """The optimal plan between two unweighted clouds of one size, by the Hungarian method."""
+    from ott.geometry import geometry
+    from ott.tools import unreg
+
+    with jax.numpy_rank_promotion("allow"):
+        return unreg.hungarian(geometry.Geometry(cost_matrix=cost))[1].matrix.todense()
+
+
+def _feasible(plan: Plan, a: PerSite, b: PerSite) -> Plan:
+    """Scale down the rows and columns that are too heavy, and spread what is then missing."""
+    plan = plan * jnp.minimum(1, a / (plan.sum(axis=1) + 1e-300))[:, None]
+    plan = plan * jnp.minimum(1, b / (plan.sum(axis=0) + 1e-300))[None, :]
+    rows, columns = jnp.maximum(a - plan.sum(axis=1), 0), jnp.maximum(b - plan.sum(axis=0), 0)
+    return plan + jnp.outer(rows, columns) / (rows.sum() + 1e-300)
+
+
+def ott_plan(
+    cost: Plan, a: PerSite, b: PerSite, rtol: Scalar, atol: Scalar
+) -> tuple[Plan, Scalar, PerSite, PerSite]:
+    """A feasible plan, how far its cost may be above the least, and the potentials that show it."""
+    from ott.geometry import geometry
+    from ott.problems.linear import linear_problem
+    from ott.solvers.linear import acceleration, sinkhorn
+
+    solver = sinkhorn.Sinkhorn(
+        min_iterations=_SWEEPS,
+        max_iterations=_SWEEPS,
+        inner_iterations=_SWEEPS,
+        momentum=acceleration.Momentum(value=1.9),
+    )
+    # ott takes the logarithms of the weights.
+    marginals = jnp.maximum(a, 1e-300), jnp.maximum(b, 1e-300)
+
+    def unfinished(carry: tuple) -> Array:
+        plan, gap, *_, rounds = carry
+        return (gap > rtol * jnp.sum(plan * cost) + atol) & (rounds < _MAX_ROUNDS)
+
+    def improve(carry: tuple) -> tuple:
+        *_, duals, epsilon, rounds = carry
+        geom = geometry.Geometry(cost_matrix=cost, epsilon=epsilon)
+        found = solver(linear_problem.LinearProblem(geom, *marginals), init=duals)
+        rough, plan = found.matrix, _feasible(found.matrix, a, b)
+        f = jnp.min(cost - found.g[None, :], axis=1)
+        g = jnp.min(cost - f[:, None], axis=0)
+        slack = cost - f[:, None] - g[None, :]
+        gap = jnp.sum(plan * slack)
+        # ε falls only while its blur, and not the marginals' error, is most of the gap.
+        epsilon = jnp.where(jnp.sum(rough * slack) > gap / 2, epsilon / 2, epsilon)
+        return plan, gap, f, g, (found.f, found.g), epsilon, rounds + 1
+
+    blank = 0 * a, 0 * b
+    start = 0 * cost, jnp.array(jnp.inf), *blank, blank, a @ cost @ b / 8 + 1e-300, jnp.array(0)
+    with jax.numpy_rank_promotion("allow"):
+        return lax.while_loop(unfinished, improve, start)[:4]

@@ -1,0 +1,125 @@
+"""A study's replicates as a JAX function, and the pathwise gradient of their mean."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Float, Int, PyTree
+
+from .._flow.cloud import require_enough_points
+from .._gaussian import Gaussian, as_gaussian
+from .._inputs import as_count
+from .._potentials.base import AbstractPotential
+from .._results import InputError, deliver, first_failure_in
+from .._sup.api import Sup, sup_w2_squared
+from .._wasserstein.api import DEFAULT_RTOL
+from .._wasserstein.engines import Method
+from .draws import draw_cloud, replicate_keys
+
+
+def _over(function: Callable, indices: Int[Array, " K"]) -> PyTree:
+    """Map over replicates: in turn on a CPU, where solves gain nothing from a batch."""
+    return jax.lax.map(function, indices, batch_size=None if jax.default_backend() == "cpu" else 64)
+
+
+@eqx.filter_jit
+def _replicates(
+    potential: AbstractPotential,
+    rho0: Gaussian,
+    count: int,
+    indices: Int[Array, "..."],
+    seed: Int[Array, ""],
+    rtol: float,
+    method: Method | None,
+) -> Sup:
+    def one(index: Int[Array, ""]) -> Sup:
+        draws, nodes = replicate_keys(seed, count, index)
+        points = draw_cloud(rho0, count, draws)
+        return sup_w2_squared(
+            potential, points, rho0, key=nodes, rtol=rtol, method=method, throw=False
+        )
+
+    return one(indices) if indices.ndim == 0 else _over(one, indices)
+
+
+def replicate_sup(
+    V: AbstractPotential,
+    rho0: Gaussian,
+    n: int,
+    replicate: Int[ArrayLike, "..."],
+    seed: Int[ArrayLike, ""] = 0,
+    *,
+    rtol: float = DEFAULT_RTOL,
+    method: Method | None = None,
+    throw: bool = True,
+) -> Sup:
+    """The sup of one replicate of a study at size `n`, or of a vector of them, as a JAX function.
+
+    The clouds are those of `study` with the same seed. They move with `rho0`, so derivatives with
+    respect to it are pathwise. Only `n`, `rtol` and `method` must be static.
+
+    >>> V, rho0 = gs.cosine_example(0.1), gs.Gaussian([0.0], [[1.0]])
+    >>> gs.replicate_sup(V, rho0, 8, jnp.arange(5)).value.shape
+    (5,)
+    """
+    require_enough_points(n := as_count(n, "n"), as_gaussian(rho0, "rho0").dim)
+    indices = jnp.asarray(replicate)
+    if indices.ndim > 1 or indices.dtype.kind not in "iu":
+        raise InputError("`replicate` must be an integer or a vector of integers.")
+    found = _replicates(V, rho0, n, indices, jnp.asarray(seed), rtol, method)
+    return deliver(found, first_failure_in(found.result), throw)
+
+
+class SupGradient(NamedTuple):
+    """Monte Carlo estimates of E sup W₂² and of its gradient, each with its standard error."""
+
+    value: Float[Array, ""]
+    standard_error: Float[Array, ""]
+    gradient: PyTree
+    gradient_standard_error: PyTree
+
+
+@eqx.filter_jit
+def _gradients(
+    model: Callable, params: PyTree, count: int, indices: Array, seed: Array, options: dict
+) -> tuple[tuple[Array, object], PyTree]:
+    def one(params: PyTree, index: Int[Array, ""]) -> tuple[Array, object]:
+        found = replicate_sup(*model(params), count, index, seed, **options, throw=False)
+        return found.value, found.result
+
+    return _over(lambda index: eqx.filter_value_and_grad(one, has_aux=True)(params, index), indices)
+
+
+def expected_sup_gradient(
+    model: Callable[[PyTree], tuple[AbstractPotential, Gaussian]],
+    params: PyTree,
+    n: int,
+    replicates: int = 256,
+    seed: Int[ArrayLike, ""] = 0,
+    *,
+    rtol: float = DEFAULT_RTOL,
+    method: Method | None = None,
+) -> SupGradient:
+    """E sup W₂² at size `n` for `(V, rho0) = model(params)`, and its gradient in `params`.
+
+    The gradient and its standard error have the structure of `params`. A failed replicate raises.
+
+    >>> def model(s):  # The sup is at t = inf, where it is proportional to s.
+    ...     return gs.Quadratic([0.0], [[s]]), gs.Gaussian([0.0], [[1.0]])
+    >>> found = gs.expected_sup_gradient(model, 50.0, n=64, replicates=20)
+    >>> bool(found.gradient > 0)
+    True
+    """
+    params = jax.tree.map(lambda x: jnp.asarray(x) if isinstance(x, float) else x, params)
+    indices, options = (
+        jnp.arange(as_count(replicates, "replicates", 2)),
+        {"rtol": rtol, "method": method},
+    )
+    (values, results), gradients = _gradients(model, params, n, indices, jnp.asarray(seed), options)
+    samples = deliver((values, gradients), first_failure_in(results), throw=True)
+    means = jax.tree.map(lambda x: x.mean(axis=0), samples)
+    errors = jax.tree.map(lambda x: x.std(axis=0, ddof=1) / math.sqrt(replicates), samples)
+    return SupGradient(means[0], errors[0], means[1], errors[1])

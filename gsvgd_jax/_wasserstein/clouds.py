@@ -1,0 +1,76 @@
+"""W₂² between two clouds."""
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from .._control import envelope, frozen
+from .._inputs import as_array, as_count, as_tolerance, check_finite
+from .._results import RESULTS, InputError, blank_unless, deliver, first_failure, require, succeeded
+from .api import DEFAULT_RTOL, normalised
+from .problem import PerSite, Points, Scalar, rounding
+from .with_ott import ott_assignment, ott_plan
+
+MAX_PAIRS = 2**24
+
+
+class CloudW2(eqx.Module):
+    """W₂² as `value`, certainly within `error` of the truth, and a `plan` (N, M) of that cost."""
+
+    value: Scalar
+    error: Scalar
+    plan: Float[Array, "N M"]
+    result: RESULTS
+
+
+@eqx.filter_jit
+def _between(x: Points, y: Points, a: PerSite | None, b: PerSite | None, rtol: Scalar) -> CloudW2:
+    one_to_one = a is None and b is None and len(x) == len(y)
+    (a, first), (b, second) = normalised(a, len(x)), normalised(b, len(y))
+    valid = first_failure(check_finite((x, y)), first, second)
+    # The means' part is known, and would only spoil the precision of the rest.
+    shift = jnp.sum((a @ x - b @ y) ** 2)
+    x, y = x - (a @ x)[None, :], y - (b @ y)[None, :]
+    cost = jnp.sum((x[:, None, :] - y[None, :, :]) ** 2, axis=-1)
+    fixed = frozen(jnp.where(succeeded(valid), cost, 0.0))
+    floor = rounding(frozen(a @ cost @ b))
+    if one_to_one:
+        plan, gap, duals = ott_assignment(fixed), 0.0, 0.0
+    else:
+        plan, gap, f, g = ott_plan(fixed, *frozen((a, b, rtol, rtol * shift + floor)))
+        duals = a @ f + b @ g
+    value = shift + jnp.sum(plan * cost)
+    accurate = require(gap <= rtol * value + floor, RESULTS.transport_not_converged)
+    result = first_failure(valid, accurate)
+    outputs = envelope(frozen(value), value + duals), gap + floor, plan
+    return CloudW2(*blank_unless(result, outputs), result)
+
+
+def cloud_w2_squared(
+    points: object,
+    others: object,
+    *,
+    weights: object = None,
+    other_weights: object = None,
+    rtol: float = DEFAULT_RTOL,
+    throw: bool = True,
+) -> CloudW2:
+    """The squared Wasserstein distance between `points` (N, d) and `others` (M, d), by ott-jax.
+
+    It is exact for unweighted clouds of one size. Otherwise Sinkhorn's ε is lowered until a
+    feasible plan and feasible potentials bracket the truth within `rtol`.
+
+    >>> float(gs.cloud_w2_squared([[0.0], [2.0]], [[3.0], [1.0]]).value)
+    1.0
+    """
+    x = as_array(points, "points", "N", "d")
+    y = as_array(others, "others", "M", x.shape[1])
+    if as_count(len(x), "len(points)") * as_count(len(y), "len(others)") > MAX_PAIRS:
+        raise InputError(
+            f"Two clouds are limited to N M <= {MAX_PAIRS:,}, not {len(x) * len(y):,}."
+        )
+    a = None if weights is None else as_array(weights, "weights", len(x))
+    b = None if other_weights is None else as_array(other_weights, "other_weights", len(y))
+    found = _between(x, y, a, b, np.asarray(as_tolerance(rtol)))
+    return deliver(found, found.result, throw)
