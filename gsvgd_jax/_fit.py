@@ -3,11 +3,13 @@
 The flow reaches ρ* too, but it is a poor optimiser: its rates spread over many decades.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Bool, Float, Int
@@ -75,7 +77,7 @@ def _propose(at: _Iterate, h: Float[Array, ""]) -> tuple[State, Float[Array, ""]
 
 
 def _descend(
-    potential: AbstractPotential, start: _Iterate, rtol: float, max_steps: int
+    potential: AbstractPotential, start: _Iterate, rtol: Float[Array, ""], max_steps: int
 ) -> tuple[_Iterate, Int[Array, ""]]:
     def unfinished(carry: tuple) -> Bool[Array, ""]:
         at, h, steps = carry
@@ -126,8 +128,12 @@ def _implicit(potential: AbstractPotential, optimum: State) -> State:
         slope = root.T @ gamma @ state[:, :-1] - jnp.linalg.inv(identity + H)
         return pack(root.T @ m, symmetrise(slope) + x[:, :-1] - H)
 
-    def solve(hessian: object, rhs: State) -> State:
-        return jax.scipy.sparse.linalg.cg(hessian, rhs, tol=1e-9, maxiter=1000)[0]
+    def iterate(hessian: Callable, rhs: State) -> State:
+        return jax.scipy.sparse.linalg.cg(hessian, rhs, tol=1e-8, maxiter=1000)[0]
+
+    def solve(hessian: Callable, rhs: State) -> State:
+        # JAX's own `cg` cannot be transposed with respect to its right-hand side.
+        return lax.custom_linear_solve(hessian, rhs, iterate, symmetric=True)
 
     return optimum + root @ lax.custom_root(
         stationarity, jnp.zeros_like(optimum), lambda _, x: x, solve
@@ -135,7 +141,9 @@ def _implicit(potential: AbstractPotential, optimum: State) -> State:
 
 
 @eqx.filter_jit
-def _fit(potential: AbstractPotential, start: Gaussian | None, rtol: float, max_steps: int) -> Fit:
+def _fit(
+    potential: AbstractPotential, start: Gaussian | None, rtol: Float[Array, ""], max_steps: int
+) -> Fit:
     fixed, dim = frozen(potential), potential.dim
     if start is None:
         start = Gaussian(jnp.zeros(dim), _START_SCALE**2 * jnp.eye(dim))
@@ -187,5 +195,7 @@ def fit(
     """
     V = as_potential(V)
     start = None if start is None else as_gaussian(start, "start", V.dim)
-    found = _fit(V, start, as_tolerance(rtol, least=1e-15), as_count(max_steps, "max_steps"))
+    found = _fit(
+        V, start, np.asarray(as_tolerance(rtol, least=1e-15)), as_count(max_steps, "max_steps")
+    )
     return deliver(found, found.result, throw)

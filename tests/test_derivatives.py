@@ -185,7 +185,9 @@ def test_the_sup_at_either_end_and_between(dim):
     gradient = jax.jit(jax.grad(sup, has_aux=True))
     accurate = jax.jit(lambda x, stiffness: sup(x, stiffness, rtol=1e-9, max_steps=4096)[0])
     x, times = flat(np.zeros(3), np.array(case["points"])), set()
-    spread = x.at[3:].set(flat(rho0.from_standard(np.eye(dim + 1, dim) * 2 - 0.7)))
+    # A cloud with the start's moments has only its shape error, which scales with the covariance.
+    simplex = np.linalg.qr(np.column_stack([np.ones(dim + 1), np.eye(dim + 1, dim)]))[0][:, 1:]
+    spread = x.at[3:].set(flat(rho0.from_standard(simplex * (dim + 1) ** 0.5)))
     for x_, stiffness in ((x, 1.0), (spread, 30.0), (spread, 0.1)):
         found, time = gradient(x_, stiffness)
         times.add("between" if 0 < time < np.inf else float(time))

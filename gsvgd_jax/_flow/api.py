@@ -4,6 +4,7 @@ import diffrax as dfx
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, Int
 
 from .._fit import fit
@@ -113,7 +114,7 @@ def _solve(
     potential: AbstractPotential,
     start: Gaussian | Points,
     ts: Float[Array, " T"],
-    rtol: float,
+    rtol: Float[Array, ""],
     solver: dfx.AbstractSolver | None,
     max_steps: int | None,
     dense: bool,
@@ -125,7 +126,7 @@ def _solve(
     valid = first_failure(potential.check(), valid, check_times(ts))
     # diffrax would raise on bad times, and so take the rest of a batch with it.
     times = jnp.where(succeeded(valid), ts, 0.0)
-    settings = Settings(jnp.asarray(rtol), jnp.asarray(potential.tolerance), max_steps, solver)
+    settings = Settings(rtol, jnp.asarray(potential.tolerance), max_steps, solver)
     if dense:
         path, outcome = solve_path(potential, state[..., None], times[-1], settings)
         states = jax.vmap(path.evaluate)(times)
@@ -151,7 +152,9 @@ def _flow(
     if dense and not isinstance(solver, StructuredRadau | None):
         raise InputError("dense=True needs the default solver or StructuredRadau.")
     max_steps = None if max_steps is None else as_count(max_steps, "max_steps")
-    flow = _solve(potential, start, as_times(ts), as_tolerance(rtol), solver, max_steps, dense)
+    flow = _solve(
+        potential, start, as_times(ts), np.asarray(as_tolerance(rtol)), solver, max_steps, dense
+    )
     return deliver(flow, flow.result, throw)
 
 

@@ -34,7 +34,8 @@ def _between(x: Points, y: Points, a: PerSite | None, b: PerSite | None, rtol: S
     x, y = x - (a @ x)[None, :], y - (b @ y)[None, :]
     cost = jnp.sum((x[:, None, :] - y[None, :, :]) ** 2, axis=-1)
     fixed = frozen(jnp.where(succeeded(valid), cost, 0.0))
-    floor = rounding(frozen(a @ cost @ b))
+    # Sinkhorn's plan is never sharp, so a distance near zero is only held to this.
+    floor = (1 if one_to_one else 1e6) * rounding(frozen(a @ cost @ b))
     if one_to_one:
         plan, gap, duals = ott_assignment(fixed), 0.0, 0.0
     else:

@@ -1,0 +1,117 @@
+"""W₂² to a Gaussian: error against time for a warm eager call, beside ott-jax and POT.
+
+Each library climbs a ladder of settings until its rms error over a few clouds is 0.1%.
+
+python benchmarks/w2.py [d,N ...]
+"""
+
+import sys
+import time
+
+import jax
+import numpy as np
+from common import gs, heading, rms, row, timed
+from peers import ott_w2, pot_w2
+
+GOAL = 1e-3
+# A peer is given up on once one call takes this many seconds.
+PATIENCE = 8.0
+
+
+def problems(dim, count):
+    """Iid clouds from mildly anisotropic Gaussians, with their W₂²."""
+    rng = np.random.default_rng(1000 * dim + count)
+    for _ in range(8 if count <= 64 else 4 if count <= 256 else 2):
+        turn = np.linalg.qr(rng.normal(size=(dim, dim)))[0]
+        mean, cov = rng.normal(size=dim), (turn * rng.uniform(0.5, 2, dim)) @ turn.T
+        points = rng.multivariate_normal(mean, cov, count)
+        truth = gs.w2_squared(points, gs.Gaussian(mean, cov), rtol=1e-9 if dim <= 3 else 3e-4)
+        yield points, mean, cov, float(truth.value)
+
+
+def measure(solve, clouds):
+    """The median seconds a call and the rms error. It stops early if the goal is out of reach."""
+    errors, times = [], []
+    for seed, (*problem, truth) in enumerate(clouds):
+        start = time.perf_counter()
+        errors.append(float(solve(*problem, seed)) / truth - 1)
+        times.append(time.perf_counter() - start)
+        if np.sum(np.square(errors)) > len(clouds) * GOAL**2:
+            break
+    if rms(errors) <= GOAL and times[0] > 1.5 * times[-1]:
+        times[0] = timed(lambda: solve(*clouds[0][:3], 0), 0)[1]
+    return float(np.median(times)), rms(errors)
+
+
+def ours(clouds, rtol):
+    laws = [gs.Gaussian(mean, cov) for _, mean, cov, _ in clouds]
+    keys = list(jax.random.split(jax.random.key(0), len(clouds)))
+
+    def solve(points, mean, cov, seed):
+        return gs.w2_squared(points, laws[seed], key=keys[seed], rtol=rtol).value
+
+    measure(solve, clouds)
+    return measure(solve, clouds)
+
+
+def best_ott(clouds):
+    count, spent = len(clouds[0][0]), 0.0
+    first = int(np.clip(2 * np.log2(count / 64), -2, 4))
+    for rung in range(first, 20):
+        steps = round(200 * 2 ** (rung / 2))
+        # Evaluating the dual is allowed a tenth of the work, or more if that is what fails.
+        for power in (round(np.log2(150 * steps)), round(np.log2(600 * steps))):
+            errors = []
+            for rate in (0.01, 0.025, 0.06) if count <= 256 else (0.008, 0.025):
+
+                def solve(*problem, setting=(steps, power, rate)):
+                    return ott_w2(*problem[:3], *setting, problem[3])[0]
+
+                spent, error = measure(solve, clouds)
+                errors.append(error)
+                if error <= GOAL:
+                    return spent, error
+            if min(errors) > 1.5 * GOAL:
+                break
+        if spent > PATIENCE:
+            break
+    return -spent, min(errors)
+
+
+def best_pot(clouds, patience):
+    for power in range(int(np.log2(len(clouds[0][0]))) + 3, 20):
+        spent, error = measure(lambda *p, k=power: pot_w2(*p[:3], k, p[3]), clouds)
+        if error <= GOAL:
+            return spent, error
+        if spent > patience / 2:
+            break
+    return -spent, error
+
+
+def cell(spent, error):
+    """A negative time marks a library that had not reached the goal by then."""
+    return f"{'over ' * (spent < 0)}{1e3 * abs(spent):,.1f} ({error:.3%})"
+
+
+def main(cases):
+    heading("d", "N", "rtol=1e-3: ms (rms error)", "loosened to 0.1%", "ott-jax", "POT", "ratios")
+    for dim, count in cases:
+        clouds = list(problems(dim, count))
+        certified = loosest = ours(clouds, 1e-3)
+        for rtol in (2e-3, 3e-3, 5e-3, 1e-2, 2e-2):
+            if (found := ours(clouds, rtol))[1] > GOAL:
+                break
+            loosest = min(loosest, found)
+        ott = best_ott(clouds)
+        pot = best_pot(clouds, abs(ott[0]))
+        # POT is left behind once its next rung would cost more than ott's answer.
+        peer = ott[0] if pot[0] < 0 else min(abs(ott[0]), pot[0])
+        ratios = (
+            f"{'over ' * (peer < 0)}{abs(peer) / certified[0]:.0f}, {abs(peer) / loosest[0]:.0f}"
+        )
+        row(dim, count, *(cell(*result) for result in (certified, loosest, ott, pot)), ratios)
+
+
+if __name__ == "__main__":
+    asked = [tuple(map(int, word.split(","))) for word in sys.argv[1:]]
+    main(asked or [(d, n) for d in (2, 3, 5, 10) for n in (16, 64, 256, 1024, 4096)])

@@ -1,0 +1,54 @@
+"""Every example in a docstring, the README, docs/ and the notebooks runs."""
+
+import doctest
+import json
+import re
+
+import jax
+import jax.numpy as jnp
+import pytest
+from helpers import HERE
+
+import gsvgd_jax as gs
+
+ROOT = HERE.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+@pytest.fixture(autouse=True)
+def _as_a_user(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with jax.numpy_rank_promotion("allow"):
+        yield
+
+
+@pytest.mark.parametrize("name", gs.__all__)
+def test_docstrings(name):
+    text = getattr(gs, name).__doc__
+    assert text
+    test = doctest.DocTestParser().get_doctest(
+        text, {"gs": gs, "jax": jax, "jnp": jnp}, name, "", 0
+    )
+    assert doctest.DocTestRunner().run(test).failed == 0
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_pages(page):
+    text, names = page.read_text(), {"gs": gs, "jax": jax, "jnp": jnp}
+    for block in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
+        exec(block, names)
+    for link in re.findall(r"\]\(([^)#]+)[)#]", text):
+        assert (page.parent / link).exists(), link
+    assert set(re.findall(r"\bgs\.(\w+)", text)) <= set(gs.__all__)
+
+
+@pytest.mark.parametrize(
+    "notebook", sorted((ROOT / "notebooks").glob("*.ipynb")), ids=lambda p: p.name
+)
+def test_notebooks(notebook, monkeypatch):
+    monkeypatch.setenv("MPLBACKEND", "Agg")
+    cells = [
+        cell for cell in json.loads(notebook.read_text())["cells"] if cell["cell_type"] == "code"
+    ]
+    assert any("image/png" in out.get("data", {}) for cell in cells for out in cell["outputs"])
+    exec("\n".join("".join(cell["source"]) for cell in cells), {})
