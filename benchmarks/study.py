@@ -9,7 +9,7 @@ import sys
 import time
 
 import numpy as np
-from common import gs, heading, ripples, rms, row, standard, timed
+from common import gs, heading, ripples, row, standard, timed
 from peers import ott_w2
 from scipy.integrate import solve_ivp
 from scipy.stats import norm
@@ -51,50 +51,56 @@ def scipy_loop(V, replicates=300):
     return (time.perf_counter() - start) / replicates
 
 
-def ott_along_paths(V, rho0, carry):
-    """Seconds a replicate, and the setting, for the cheapest ott that is within 0.1% rms.
+def ott_along_paths(V, rho0):
+    """Seconds a replicate for the cheapest ott settings that are within 0.1% rms, by name.
 
     It is judged on what a study reports: the first value, the last and the largest. Its flows are
-    free. With `carry`, each solve after the first starts from the one before.
+    free. It either starts each solve afresh, or carries each solve's potentials to the next.
     """
     ts = np.append(0, np.geomspace(0.05, HORIZON, 15))
     field = gs.solve_moments(V, rho0, ts)
     laws = list(zip(np.asarray(field.mean), np.asarray(field.cov), strict=True))
-    clouds = [gs.replicate_points(rho0, N, k) for k in range(4)]
+    clouds = [gs.replicate_points(rho0, N, k) for k in range(3)]
     paths = [np.asarray(gs.solve_particles(V, cloud, ts).points) for cloud in clouds]
-
-    def reported(values):
-        return np.array([values[0], values[-1], max(values)])
 
     def exact(points, law):
         return float(gs.w2_squared(points, gs.Gaussian(*law), rtol=1e-6).value)
 
-    truths = [reported(list(map(exact, path, laws))) for path in paths]
+    truths = [np.array(list(map(exact, path, laws))) for path in paths]
 
-    def sup(path, first, later, power, rate):
+    def curve(path, times, steps, power, rate, later=None):
         carried, values = 0.0, []
-        for k, (points, law) in enumerate(zip(path, laws, strict=True)):
-            steps, step = (later, rate / 8) if carry and k else (first, rate)
-            value, found = ott_w2(points, *law, steps, power, step, k, carried)
-            carried = found if carry else 0.0
+        for k in times:
+            setting = (later, power, rate / 8) if later and k else (steps, power, rate)
+            value, found = ott_w2(path[k], *laws[k], *setting, k, carried)
+            carried = found if later else 0.0
             values.append(value)
-        return reported(values)
+        return np.array(values)
 
-    firsts = (800, 1600, 2400) if carry else (600, 800, 1200, 1600, 2400, 3200)
-    settings = itertools.product(
-        firsts, (100, 200, 400, 600, 800, 1200) if carry else (0,), (15, 16, 17)
-    )
-    # A step of 256 points costs about as much as evaluating 1,500.
-    cost = lambda s: s[0] + 15 * (s[1] or s[0]) + 16 * 2 ** s[2] / 1500  # noqa: E731
-    for setting, rate in itertools.product(sorted(settings, key=cost), (0.01, 0.025)):
-        errors = []
+    def good(*setting, every):
+        squares = 0
         for path, truth in zip(paths, truths, strict=True):
-            errors.append(sup(path, *setting, rate) / truth - 1)
-            if np.sum(np.square(errors), axis=0).max() > len(paths) * 1e-6:
-                break
-        if max(map(rms, np.transpose(errors))) <= 1e-3:
-            return timed(lambda s=setting, r=rate: sup(paths[0], *s, r), 1)[2], (*setting, rate)
-    return np.nan, "0.1% not reached"
+            # Solves that start afresh are independent, so only the three that count are run.
+            times = range(16) if every else sorted({0, int(truth.argmax()), 15})
+            values = curve(path, times, *setting)
+            errors = values[[0, -1, values.argmax()]] / truth[[0, -1, truth.argmax()]] - 1
+            if np.max(squares := squares + errors**2) > len(paths) * 1e-6:
+                return False
+        return True
+
+    def seconds(*setting):
+        return timed(lambda: curve(paths[0], range(16), *setting), 0)[1]
+
+    ladder = (100, 200, 400, 600, 800, 1200, 1600, 2400, 3200, 4800)
+    settings = itertools.product(ladder[3:], (15, 17), (0.01, 0.025))
+    cold = next(s for s in settings if good(*s, every=False))
+    found = {f"ott, {cold[0]} steps a solve": seconds(*cold)}
+    # A better first solve can pay for itself in the fifteen after it.
+    first = max(cold[0], 1600), *cold[1:]
+    later = next((n for n in ladder if n < cold[0] and good(*first, n, every=True)), None)
+    if later:
+        found[f"ott, {first[0]} steps then {later} carried"] = seconds(*first, later)
+    return found
 
 
 def main(dims):
@@ -105,11 +111,7 @@ def main(dims):
         for name, V in targets.items():
             count = REPLICATES[dim]
             ours = timed(lambda V=V, r=rho0, n=count: gs.study(V, r, [N], n), 2)[2] / count
-            if dim == 1:
-                peers = {"SciPy loop": scipy_loop(V)}
-            else:
-                found = {carry: ott_along_paths(V, rho0, carry) for carry in (False, True)}
-                peers = {f"ott{', carried' * c} {s}": t for c, (t, s) in found.items()}
+            peers = {"SciPy loop": scipy_loop(V)} if dim == 1 else ott_along_paths(V, rho0)
             for peer, theirs in peers.items():
                 row(dim, name, 1 / ours, peer, 1 / theirs, theirs / ours)
 
