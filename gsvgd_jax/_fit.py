@@ -9,7 +9,6 @@ from typing import NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Bool, Float, Int
@@ -24,7 +23,7 @@ from ._geometry import (
     unpack,
     whitened_residual,
 )
-from ._inputs import all_finite, as_count, as_tolerance
+from ._inputs import all_finite, as_count, as_tolerance, dynamic
 from ._linalg import symmetrise
 from ._potentials.base import AbstractPotential, as_potential
 from ._potentials.levels import Level, quadrature_error, refine
@@ -196,6 +195,6 @@ def fit(
     V = as_potential(V)
     start = None if start is None else as_gaussian(start, "start", V.dim)
     found = _fit(
-        V, start, np.asarray(as_tolerance(rtol, least=1e-15)), as_count(max_steps, "max_steps")
+        V, start, dynamic(as_tolerance(rtol, least=1e-15)), as_count(max_steps, "max_steps")
     )
     return deliver(found, found.result, throw)

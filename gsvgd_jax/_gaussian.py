@@ -98,4 +98,5 @@ def bures_w2_squared(a: Gaussian, b: Gaussian, *, throw: bool = True) -> Float[A
     >>> float(gs.bures_w2_squared(gs.Gaussian([0.0], [[1.0]]), gs.Gaussian([3.0], [[9.0]])))
     13.0
     """
-    return deliver(*_bures(as_gaussian(a, "a"), as_gaussian(b, "b", a.dim)), throw)
+    value, result = _bures(as_gaussian(a, "a"), as_gaussian(b, "b", a.dim))
+    return deliver(value, result, throw)

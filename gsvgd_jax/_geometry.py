@@ -50,7 +50,7 @@ def whitened_residual(state: State, at: Expectations) -> Float[Array, "d d+1"]:
     """[BᵀΓB - I | Bᵀm]: zero at ρ*, and near it about the whitened distance to ρ*."""
     root = state[:, :-1]
     whitened = matmul(root.T, pack(at.gradient, matmul(at.hessian, root)))
-    return whitened - jnp.eye(*state.shape)
+    return whitened - jnp.eye(len(root), len(root) + 1)
 
 
 def reachable(tolerance: Float[ArrayLike, ""], state: State, at: Expectations) -> Float[Array, ""]:

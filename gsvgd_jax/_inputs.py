@@ -1,5 +1,7 @@
 """Conversion of arguments to float64 arrays, and the checks that they share."""
 
+from typing import cast
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -60,6 +62,11 @@ def as_tolerance(value: float, name: str = "rtol", least: float = 1e-12) -> floa
     if not least <= value < 1:
         raise InputError(f"`{name}` must be at least {least:g} and below 1, not {value!r}.")
     return float(value)
+
+
+def dynamic(value: float | np.ndarray) -> Array:
+    """`value` as an argument that a jitted core traces, so that a new one never recompiles."""
+    return cast(Array, np.asarray(value))
 
 
 def key_or_default(key: PRNGKeyArray | None) -> PRNGKeyArray:

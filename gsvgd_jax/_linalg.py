@@ -12,6 +12,11 @@ Matrix = Float[Array, "d d"]
 _UNROLLED = 3
 
 
+def sum_rows(a: Float[Array, "k *s"]) -> Float[Array, "*s"]:
+    """a.sum(axis=0), unrolled: XLA neither fuses nor vectorises a reduction over a short axis."""
+    return sum(a[1:], start=a[0])
+
+
 def matmul(a: Float[Array, "m k"], b: Float[Array, "k n"]) -> Float[Array, "m n"]:
     """a @ b."""
     if not 0 < a.shape[1] <= _UNROLLED:

@@ -29,9 +29,14 @@ def cases(name, label="name"):
     return pytest.mark.parametrize("case", reference(name), ids=lambda case: str(case[label]))
 
 
+def slow(*values):
+    """A case that repeats a check on a variant, and is left to `make test-slow`."""
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
 def sizes(small, whole):
     """A large check: small under `make test`, and whole under `make test-slow`."""
-    return pytest.mark.parametrize("size", [small, pytest.param(whole, marks=pytest.mark.slow)])
+    return pytest.mark.parametrize("size", [small, slow(whole)])
 
 
 def data_file(name):

@@ -4,7 +4,7 @@ import sys
 
 import numpy as np
 import pytest
-from helpers import data_file, reference, sizes, whitened_error
+from helpers import data_file, reference, sizes, slow, whitened_error
 
 import gsvgd_jax as gs
 from gsvgd_jax._edges.command import main
@@ -73,7 +73,7 @@ def test_a_python_file_with_its_own_start(run, tmp_path, name, extra):
 
 
 @sizes(4, 64)
-@pytest.mark.parametrize("formula", ["y ~ dist", "y ~ dist + arsenic + assoc + educ"])
+@pytest.mark.parametrize("formula", [slow("y ~ dist"), "y ~ dist + arsenic + assoc + educ"])
 def test_a_study_of_raw_data(run, formula, size):
     options = ["--sizes", 16, "--replicates", size] if size < 64 else []
     words = data_file("wells.csv"), "--formula", formula, "--family", "logistic"

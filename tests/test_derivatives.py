@@ -5,7 +5,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import approx, gaussian, reference, ripples, spd, standard
+from helpers import approx, gaussian, reference, ripples, slow, spd, standard
 
 import gsvgd_jax as gs
 
@@ -60,7 +60,7 @@ MODELS = {
 }
 
 
-@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize("model", [slow("quadratic"), slow("cosine"), "logistic", slow("closure")])
 def test_expectations_and_the_optimum(model):
     def f(x):
         V, rho = MODELS[model](x[:3]), law(x[3:])
@@ -72,7 +72,7 @@ def test_expectations_and_the_optimum(model):
     check(f, np.zeros(8))
 
 
-@pytest.mark.parametrize("model", ["logistic", "closure"])
+@pytest.mark.parametrize("model", [slow("logistic"), "closure"])
 def test_second_derivatives_of_the_energy_and_the_optimum(model):
     def f(x):
         V = MODELS[model](x[:3])
@@ -94,7 +94,7 @@ def test_the_mobility_at_the_identity():
 
 @pytest.mark.parametrize(
     ("model", "modes"),
-    [("cosine", [jax.jacfwd, jax.jacrev]), ("logistic", [jax.jacrev]), ("closure", [jax.jacrev])],
+    [slow(model, [jax.jacfwd, jax.jacrev]) for model in MODELS],
 )
 def test_the_moment_flow(model, modes):
     def f(x, **options):
@@ -106,6 +106,7 @@ def test_the_moment_flow(model, modes):
     check(f, np.zeros(9), lambda x: f(x, rtol=1e-11), modes=modes)
 
 
+@pytest.mark.slow
 def test_a_start_at_equilibrium_has_the_linearised_flow():
     """At N(0, I) with V = |x|²/2, δμ decays as exp(-t) and δΣ as exp(-2t)."""
 
@@ -118,7 +119,7 @@ def test_a_start_at_equilibrium_has_the_linearised_flow():
     assert_close(jax.jacrev(f)(jnp.zeros(5)), expected)
 
 
-@pytest.mark.parametrize("target", ["ill-conditioned", "far"])
+@pytest.mark.parametrize("target", ["ill-conditioned", slow("far")])
 def test_stiff_flows(target):
     cov = spd(np.random.default_rng(0), 2, 1e6 if target == "ill-conditioned" else 10)
     mean = np.array([60.0, -80.0]) if target == "far" else np.ones(2)
@@ -128,9 +129,11 @@ def test_stiff_flows(target):
         flow = gs.solve_moments(V, law(x[3:]), jnp.array([1e-3, 1.0, 100.0, jnp.inf]), **options)
         return flat(flow.mean, flow.cov / np.trace(cov))
 
-    check(f, np.zeros(8), lambda x: f(x, rtol=1e-11))
+    modes = [jax.jacfwd, jax.jacrev] if target == "far" else [jax.jacrev]
+    check(f, np.zeros(8), lambda x: f(x, rtol=1e-11), modes=modes)
 
 
+@pytest.mark.slow
 def test_the_smallest_cloud_out_to_its_limit():
     def f(x, **options):
         return gs.solve_particles(RIPPLES, x, TS, **options).points
@@ -138,6 +141,7 @@ def test_the_smallest_cloud_out_to_its_limit():
     check(f, FEATURES[:3], lambda x: f(x, rtol=1e-11))
 
 
+@pytest.mark.slow
 def test_a_second_derivative_of_the_flow():
     """With mean 0 and V = x²/2, the variance is logistic in time."""
 
@@ -150,7 +154,7 @@ def test_a_second_derivative_of_the_flow():
     assert jax.hessian(variance)(0.3) == approx(expected, rel=1e-5)
 
 
-@pytest.mark.parametrize("dim", [1, 2, 3])
+@pytest.mark.parametrize("dim", [1, 2, slow(3)])
 def test_w2(dim):
     rng = np.random.default_rng(dim)
     start = flat(rng.normal(size=6 * dim), np.ones(6), np.zeros(dim + 1))
@@ -166,7 +170,7 @@ def test_w2(dim):
         check(lambda x: f(x, rtol=1e-9), start, step=1e-4, modes=[jax.grad])
 
 
-@pytest.mark.parametrize("dim", [1, 2])
+@pytest.mark.parametrize("dim", [1, slow(2)])
 def test_the_sup_at_either_end_and_between(dim):
     cases = [
         case
@@ -208,6 +212,7 @@ def test_unsupported_orders_raise():
             jax.grad(lambda x, f=field: getattr(gs.w2_squared(x, rho), f).sum())(FEATURES)
 
 
+@pytest.mark.slow
 def test_the_pathwise_gradient_of_the_expected_sup():
     def model(p):
         return gs.cosine_example(p["epsilon"]), gs.Gaussian([0.2], [[p["variance"]]])

@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import ot
 import pytest
-from helpers import approx, gaussian, ripples, spd
+from helpers import approx, gaussian, ripples, slow, spd
 from scipy.linalg import sqrtm
 
 import gsvgd_jax as gs
@@ -41,7 +41,9 @@ def test_a_cloud_is_at_no_distance_from_its_repeats():
     assert 0 <= found.value <= found.error < 1e-7
 
 
-@pytest.mark.parametrize(("dim", "against"), [(1, "optimum"), (2, "mean_field"), (3, "optimum")])
+@pytest.mark.parametrize(
+    ("dim", "against"), [slow(1, "mean_field"), (2, "optimum"), slow(3, "mean_field")]
+)
 def test_the_curve_is_within_its_error_at_every_time(dim, against):
     rng = np.random.default_rng(dim)
     V, rho0 = ripples(rng, dim), gs.Gaussian(np.ones(dim), spd(rng, dim, 10))

@@ -7,12 +7,20 @@ import re
 import jax
 import jax.numpy as jnp
 import pytest
-from helpers import HERE
+from helpers import HERE, slow
 
 import gsvgd_jax as gs
 
 ROOT = HERE.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+COSTLY = {
+    "expected_sup_gradient",
+    "replicate_sup",
+    "w2_curve",
+    "derivatives.md",
+    "flows.md",
+    "wasserstein.md",
+}
 
 
 @pytest.fixture(autouse=True)
@@ -22,7 +30,7 @@ def _as_a_user(tmp_path, monkeypatch):
         yield
 
 
-@pytest.mark.parametrize("name", gs.__all__)
+@pytest.mark.parametrize("name", [slow(name) if name in COSTLY else name for name in gs.__all__])
 def test_docstrings(name):
     text = getattr(gs, name).__doc__
     assert text
@@ -32,7 +40,9 @@ def test_docstrings(name):
     assert doctest.DocTestRunner().run(test).failed == 0
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [slow(p) if p.name in COSTLY else p for p in PAGES], ids=lambda page: page.name
+)
 def test_pages(page):
     text, names = page.read_text(), {"gs": gs, "jax": jax, "jnp": jnp}
     for block in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
@@ -45,6 +55,7 @@ def test_pages(page):
 @pytest.mark.parametrize(
     "notebook", sorted((ROOT / "notebooks").glob("*.ipynb")), ids=lambda p: p.name
 )
+@pytest.mark.slow
 def test_notebooks(notebook, monkeypatch):
     monkeypatch.setenv("MPLBACKEND", "Agg")
     cells = [

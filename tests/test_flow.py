@@ -3,7 +3,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import approx, cases, gaussian, glm, reference, ripples, standard, whitened_error
+from helpers import approx, cases, gaussian, glm, reference, ripples, slow, standard, whitened_error
 
 import gsvgd_jax as gs
 
@@ -87,7 +87,9 @@ def test_the_smallest_cloud_reaches_a_limit_with_the_optimal_moments():
         assert whitened_error(*limit, best.mean, best.cov) < 1e-6
 
 
-@pytest.mark.parametrize("solver", [dfx.Dopri8(), dfx.Kvaerno5(), gs.StructuredRadau()], ids=type)
+@pytest.mark.parametrize(
+    "solver", [slow(dfx.Dopri8()), dfx.Kvaerno5(), gs.StructuredRadau()], ids=type
+)
 def test_other_solvers(solver):
     V, rho0, case = problem(1)
     flow = gs.solve_moments(V, rho0, case["ts"], solver=solver, rtol=1e-8)
@@ -120,7 +122,7 @@ def test_a_dense_flow_evaluates_anywhere_up_to_its_horizon():
         flow.evaluate([31.0])
 
 
-@pytest.mark.parametrize("index", [1, 3])
+@pytest.mark.parametrize("index", [1, slow(3)])
 def test_a_black_box_flows_within_its_reported_error(index):
     V, rho0, case = problem(index)
     flow = gs.solve_moments(gs.FunctionPotential(V, V.dim), rho0, case["ts"])

@@ -1,7 +1,7 @@
 import jax
 import numpy as np
 import pytest
-from helpers import approx, cases, gaussian, ripples, sizes, w2_on_line
+from helpers import approx, cases, gaussian, ripples, sizes, slow, w2_on_line
 
 import gsvgd_jax as gs
 
@@ -58,7 +58,7 @@ def test_on_a_line_no_time_beats_the_sup(size):
 
 
 @sizes(3, 40)
-@pytest.mark.parametrize(("dim", "count"), [(2, 3), (3, 6)])
+@pytest.mark.parametrize(("dim", "count"), [(2, 3), slow(3, 6)])
 def test_no_time_beats_the_sup(dim, count, size):
     rng, solves = np.random.default_rng(dim), []
 

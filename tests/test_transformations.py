@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from helpers import slow
 
 import gsvgd_jax as gs
 
@@ -35,9 +36,11 @@ TABLE = {
     "w2 sampled": lambda s: gs.w2_squared(PLANE, rho(s, 2), method="sampled", throw=False).value,
     "sup": lambda s: gs.sup_w2_squared(V(s), CLOUD, rho(s), throw=False).value,
 }
+# These take most of a minute each to compile.
+COSTLY = {"solve_moments", "solve_particles", "w2 sampled", "sup"}
 
 
-@pytest.mark.parametrize("name", TABLE)
+@pytest.mark.parametrize("name", [slow(name) if name in COSTLY else name for name in TABLE])
 def test_transformations(name):
     f, traces = TABLE[name], []
     rtol = 2e-3 if "sampled" in name else 1e-4
@@ -92,7 +95,7 @@ def test_a_batch_flags_the_member_that_failed():
     np.testing.assert_allclose(flows.points[2], alone.points, atol=1e-7)
 
 
-@pytest.mark.parametrize("dim", [1, 2, 3])
+@pytest.mark.parametrize("dim", [slow(1), slow(2), 3])
 def test_a_batch_of_replicates_lowers_for_a_gpu_with_no_host_callback(dim):
     def batch(indices):
         method, problem = (

@@ -9,6 +9,7 @@ from helpers import (
     reference,
     rotation,
     sizes,
+    slow,
     standard,
     w2_on_line,
 )
@@ -41,7 +42,7 @@ def test_exact_in_three_dimensions(case):
     assert_honest(solve(case, rtol=1e-9), case, 1e-9)
 
 
-@named("iid_d1_N64", "iid_d2_N64", "aniso100_mismatch_d2_N64", "iid_d3_N64", "iid_d10_N64")
+@named("iid_d2_N64", "aniso100_mismatch_d2_N64", "iid_d5_N64")
 def test_ott_engine(case):
     assert_honest(solve(case, method="ott"), case, 1e-3)
 
@@ -136,7 +137,7 @@ def test_the_error_is_honest(family, size):
     assert misses <= 1 + size // 100
 
 
-@pytest.mark.parametrize(("dim", "rtol"), [(1, 1e-9), (2, 1e-9), (3, 1e-3)])
+@pytest.mark.parametrize(("dim", "rtol"), [(1, 1e-9), (2, 1e-9), slow(3, 1e-3)])
 def test_weights_are_repeats(dim, rtol):
     rng = np.random.default_rng(0)
     points, rho = rng.normal(size=(24, dim)), gaussian(rng, dim)

@@ -35,7 +35,7 @@ def _tidy(cell: str) -> str:
 
 def _variables(formula: str, columns: list[str]) -> set[str]:
     """The columns that `formula` reads, where a dot stands for all of `columns`."""
-    parsed: Any = formulaic.Formula(
+    parsed: Any = formulaic.Formula(  # pyright: ignore[reportAbstractUsage]
         formula, _context={"__formulaic_variables_available__": columns}
     )
     if not hasattr(parsed, "lhs"):
@@ -96,7 +96,7 @@ def _interpret(cells: pd.Series, comma_elsewhere: bool) -> pd.Series:
     )
     refuse(~cells.str.fullmatch(pattern), "is not a plain number, but the column holds numbers.")
     marked = cells.str.contains("[.,]")
-    if (pattern is _WITH_COMMA) != comma_elsewhere and cells[marked].str.fullmatch(
+    if (pattern is _WITH_COMMA) != comma_elsewhere and cells.loc[marked].str.fullmatch(
         _THOUSANDS
     ).all():
         refuse(marked, "may hold a decimal mark or a thousands mark. Write it without the latter.")

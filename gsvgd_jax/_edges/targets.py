@@ -7,6 +7,7 @@ import traceback
 from pathlib import Path
 from typing import NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 
 from .._gaussian import Gaussian
@@ -47,7 +48,7 @@ def _from_table(path: Path, args: argparse.Namespace) -> Target:
         raise InputError("--family linear needs --noise-scale, and no other family takes it.")
     names, features, response = read_design(path, args.formula)
     family = FAMILIES[name]
-    for row in response.index[~np.asarray(family.accepts(response.to_numpy()))][:1]:
+    for row in response.index[~np.asarray(family.accepts(jnp.asarray(response.to_numpy())))][:1]:
         raise InputError(
             f"{path}, row {row}, column {response.name!r}: the response is {response[row]:g}, but "
             f"the {name} family needs {family.responses}. Choose another with --family."

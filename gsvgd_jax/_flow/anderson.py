@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, ArrayLike, Float, Int
+from jaxtyping import Array, ArrayLike, Float
 
 
 def anderson(
@@ -14,10 +14,10 @@ def anderson(
     *,
     memory: int,
     max_steps: int,
-) -> tuple[Float[Array, "*x"], Float[Array, "*x"], Int[Array, ""]]:
+) -> tuple[Float[Array, "*x"], Float[Array, "*x"]]:
     """Accelerate x ← x + correction(x) until the correction is below `tolerance`.
 
-    Returns x, the correction that remained, and the number of evaluations.
+    Returns x and the correction that remained.
     """
     shape = x.shape
 
@@ -42,5 +42,5 @@ def anderson(
     flat = x.ravel()
     blank = jnp.zeros((memory, 2 * flat.size))
     start = (jnp.zeros((), int), flat, jnp.zeros_like(flat), blank[0], blank)
-    count, x, left, _, _ = lax.while_loop(unfinished, step, start)
-    return x.reshape(shape), left.reshape(shape), count
+    _, x, left, _, _ = lax.while_loop(unfinished, step, start)
+    return x.reshape(shape), left.reshape(shape)

@@ -4,13 +4,12 @@ import diffrax as dfx
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Float, Int
 
 from .._fit import fit
 from .._gaussian import Gaussian, as_gaussian
 from .._geometry import pack, unpack
-from .._inputs import as_array, as_count, as_tolerance
+from .._inputs import as_array, as_count, as_tolerance, dynamic
 from .._linalg import matmul
 from .._potentials.base import AbstractPotential, as_potential
 from .._results import (
@@ -153,7 +152,7 @@ def _flow(
         raise InputError("dense=True needs the default solver or StructuredRadau.")
     max_steps = None if max_steps is None else as_count(max_steps, "max_steps")
     flow = _solve(
-        potential, start, as_times(ts), np.asarray(as_tolerance(rtol)), solver, max_steps, dense
+        potential, start, as_times(ts), dynamic(as_tolerance(rtol)), solver, max_steps, dense
     )
     return deliver(flow, flow.result, throw)
 

@@ -72,7 +72,7 @@ class WhitenedController(dfx.AbstractAdaptiveStepSizeController):
         return self.tolerance / 1000
 
     @property
-    def norm(self) -> Callable:  # pyright: ignore[reportIncompatibleVariableOverride]
+    def norm(self) -> Callable:  # pyright: ignore[reportIncompatibleMethodOverride]
         return _largest
 
     def wrap(self, direction: Any) -> "WhitenedController":

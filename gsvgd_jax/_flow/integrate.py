@@ -21,7 +21,7 @@ from .solver import StructuredRadau
 
 # A kept path is stored in full, so its default limit is lower.
 PATH_STEPS = 1024
-_UNSTORED_STEPS = 100_000
+UNSTORED_STEPS = 20_000
 
 
 class Settings(NamedTuple):
@@ -56,7 +56,7 @@ def _solve_at_level(
     if solver is None:
         solver = StructuredRadau(tolerance, explicit_start=True)
     explicit_start |= isinstance(solver, dfx.AbstractERK)
-    controller = WhitenedController(
+    controller = WhitenedController(  # pyright: ignore[reportCallIssue]
         tolerance, horizon, potential, level, quadrature_tolerance, explicit_start
     )
     saves = [dfx.SubSaveAt(t1=True)] + ([] if ts is None else [dfx.SubSaveAt(ts=ts)])
@@ -69,17 +69,16 @@ def _solve_at_level(
         dt0=None,
         y0=start,
         args=potential.at_level(level),
-        saveat=dfx.SaveAt(subs=saves, dense=ts is None, controller_state=True, solver_state=True),
+        saveat=dfx.SaveAt(subs=saves, dense=ts is None, controller_state=True),
         stepsize_controller=controller,
         adjoint=dfx.ForwardMode(),
-        max_steps=max_steps or (PATH_STEPS if ts is None else _UNSTORED_STEPS),
+        max_steps=max_steps or (PATH_STEPS if ts is None else UNSTORED_STEPS),
         throw=False,
     )
     solved: Any = solution
     progress = solved.controller_state
     ended = require(solution.result == dfx.RESULTS.event_occurred, RESULTS.flow_max_steps)
     stats = {name: solution.stats[name] for name in ("num_accepted_steps", "num_rejected_steps")}
-    stats["its"] = getattr(solved.solver_state, "iterations", 0)
     outcome = Outcome(first_failure(progress.result, ended), stats, progress.quadrature_error)
     if ts is None:
         dense = solved.interpolation

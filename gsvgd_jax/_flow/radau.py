@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, ArrayLike, Float, Int
+from jaxtyping import Array, ArrayLike, Float
 
 from .._control import frozen
 from .._geometry import State, expectations_at, reachable
@@ -25,7 +25,7 @@ _MAX_ITERATIONS = 12
 def _diagonalise() -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """A's real eigenvalue and one of each conjugate pair, with real maps to and from that basis."""
     values, vectors = np.linalg.eig(TABLEAU)
-    kept = np.argsort(values.imag)[2:]
+    kept = np.argsort(np.imag(values))[2:]
     into, out = np.linalg.inv(vectors)[kept], vectors[:, kept] * [1, 2, 2]
     return values[kept], np.vstack([into.real, into.imag]), np.hstack([out.real, -out.imag])
 
@@ -69,8 +69,8 @@ def radau_step(
     guess: Stages,
     h: Float[Array, ""],
     tolerance: Float[ArrayLike, ""],
-) -> tuple[Stages, State, Int[Array, ""]]:
-    """The stages of a step from y, an estimate of its error, and the iterations that it took."""
+) -> tuple[Stages, State]:
+    """The stages of a step from y, and an estimate of its error."""
     middle = y + guess[STAGES // 2]
     B, at = middle[:, :-1], expectations_at(potential, middle)
     P = resolvent(middle, at, h * jnp.asarray(_EIGENVALUES))
@@ -78,7 +78,7 @@ def radau_step(
     def correction(whitened: Stages) -> Stages:
         return _precondition(P, _defect(field, y, h, guess + _each(B, whitened)))
 
-    whitened, left, count = anderson(
+    whitened, left = anderson(
         correction,
         jnp.zeros_like(guess),
         reachable(tolerance, middle, at) / 10,
@@ -93,7 +93,7 @@ def radau_step(
     unsolved = 3 * jnp.sqrt(jnp.sum(left**2))
     larger = jnp.sum(truncation**2) >= unsolved**2
     error = jnp.where(larger, truncation, unsolved / np.sqrt(y.size))
-    return stages, matmul(B, error), count
+    return stages, matmul(B, error)
 
 
 def implicit_stages(
@@ -113,7 +113,7 @@ def implicit_stages(
     def krylov(inner: Callable, outer: Callable) -> Callable:
         def solve(operator: Callable, rhs: Stages) -> Stages:
             target = inner(rhs)
-            solution, left, _ = anderson(
+            solution, left = anderson(
                 lambda x: target - inner(operator(outer(x))),
                 target,
                 1e-8 * (size := jnp.sqrt(jnp.sum(target**2))),

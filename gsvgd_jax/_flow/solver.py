@@ -7,7 +7,7 @@ import diffrax as dfx
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Bool, Float, Int
+from jaxtyping import Array, ArrayLike, Bool, Float
 
 from .._control import if_any, select
 from .collocation import NODES, StepPolynomial, combine, knot_values, lagrange_weights
@@ -33,7 +33,6 @@ class _Memory(NamedTuple):
     slope: States
     stages: Float[Array, "5 d d+1 *members"]
     h: Float[Array, ""]
-    iterations: Int[Array, ""]
 
 
 class _Interpolation(StepPolynomial):
@@ -71,7 +70,7 @@ class StructuredRadau(dfx.AbstractAdaptiveSolver):
     def init(self, terms: dfx.AbstractTerm, t0: Any, t1: Any, y0: States, args: Any) -> _Memory:
         slope, h = terms.vf(t0, y0, args), jnp.asarray(t1 - t0, float)
         stiff = jnp.array(not self.explicit_start)
-        return _Memory(stiff, slope, constant_slope(slope, h), h, jnp.zeros((), int))
+        return _Memory(stiff, slope, constant_slope(slope, h), h)
 
     # diffrax traces a step four times; an inner jit makes three of them free.
     @eqx.filter_jit
@@ -91,18 +90,18 @@ class StructuredRadau(dfx.AbstractAdaptiveSolver):
             return terms.vf(t0, y, args)
 
         def member(y: Array, slope: Array, stages: Array) -> tuple:
-            guess = _extrapolate(y, stages, h / last.h)
+            guess = _extrapolate(stages, h / last.h)
             return radau_step(field, args, y, slope, guess, h, self.rtol)
 
         def implicit() -> tuple:
-            stages, error, count = over_members(member, y0, last.slope, last.stages)
-            return stages, error, end_slope(stages, h), count.max()
+            stages, error = over_members(member, y0, last.slope, last.stages)
+            return stages, error, end_slope(stages, h)
 
         def explicit() -> tuple:
-            return *tsit5_step(field, y0, last.slope, h), jnp.zeros((), int)
+            return tsit5_step(field, y0, last.slope, h)
 
         def neither() -> tuple:
-            return last.stages, y0, y0, last.iterations
+            return last.stages, y0, y0
 
         if self.explicit_start:
             taken = select(
@@ -112,13 +111,13 @@ class StructuredRadau(dfx.AbstractAdaptiveSolver):
             )
         else:
             taken = implicit()
-        stages, error, slope, count = taken
-        state = _Memory(last.stiff | is_crawling(t1, h), slope, stages, h, last.iterations + count)
+        stages, error, slope = taken
+        state = _Memory(last.stiff | is_crawling(t1, h), slope, stages, h)
         dense = {"knots": knot_values(y0, stages), "stiff": last.stiff}
         return y0 + stages[-1], error, dense, state, dfx.RESULTS.successful
 
 
-def _extrapolate(y: Array, stages: Float[Array, "5 d d+1"], ratio: Float[Array, ""]) -> Array:
+def _extrapolate(stages: Float[Array, "5 d d+1"], ratio: Float[Array, ""]) -> Array:
     """The next step's stages, from the last step's polynomial."""
     weights = jax.vmap(lagrange_weights)(1 + ratio * NODES)
     return combine(weights[:, 1:], stages) - stages[-1:]

@@ -14,8 +14,8 @@ from .logistic import Rows, softplus_expectations
 class AbstractFamily(eqx.Module):
     """A loss b(u) - yu, or one that differs from it by a function of y."""
 
-    responses: eqx.AbstractClassVar[str]
-    curvature: eqx.AbstractClassVar[tuple[float, float | None]]
+    responses: ClassVar[str]
+    curvature: ClassVar[tuple[float, float | None]]
 
     @abc.abstractmethod
     def accepts(self, y: Rows) -> Bool[Array, " n"]:

@@ -5,7 +5,7 @@ a finer one if that proves too coarse.
 """
 
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import equinox as eqx
 import jax
@@ -47,9 +47,9 @@ def quadrature_error(
 
 def refine(
     potential: AbstractPotential,
-    attempt: Callable[[Level, T | None], tuple[T, Float[Array, ""]]],
+    attempt: Callable[[Level, Any], tuple[T, Float[Array, ""]]],
     tolerance: float | Float[Array, ""],
-    first: T | None = None,
+    first: Any = None,
 ) -> tuple[T, Float[Array, ""], Level]:
     """Run `attempt(level, previous output)` on finer levels until its error is within tolerance.
 

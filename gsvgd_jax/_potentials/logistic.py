@@ -42,7 +42,7 @@ def _scale_rule() -> tuple[np.ndarray, np.ndarray]:
     return np.exp(2 * nodes), vectors[0] ** 2
 
 
-def _by_scale_mixture(mean: Rows, variance: Rows) -> tuple[Rows, Rows, Rows]:
+def _by_scale_mixture(mean: Rows, variance: Rows) -> tuple[Rows, ...]:
     def add(sums: tuple, node: tuple) -> tuple[tuple, None]:
         square, weight = node
         precision = lax.rsqrt(variance + square)
@@ -55,7 +55,7 @@ def _by_scale_mixture(mean: Rows, variance: Rows) -> tuple[Rows, Rows, Rows]:
     return lax.scan(add, (jnp.zeros_like(mean + variance),) * 3, _scale_rule())[0]
 
 
-def _by_hermite(mean: Rows, variance: Rows) -> tuple[Rows, Rows, Rows]:
+def _by_hermite(mean: Rows, variance: Rows) -> tuple[Rows, ...]:
     nodes, weights = np.polynomial.hermite_e.hermegauss(_HERMITE_NODES)
     # The floor keeps the derivative finite on a row of zeros.
     sd = jnp.sqrt(variance + 1e-30)
@@ -69,7 +69,7 @@ def _by_hermite(mean: Rows, variance: Rows) -> tuple[Rows, Rows, Rows]:
     return lax.scan(add, (jnp.zeros_like(mean + sd),) * 3, (nodes, weights / weights.sum()))[0]
 
 
-def softplus_expectations(mean: Rows, variance: Rows) -> tuple[Rows, Rows, Rows]:
+def softplus_expectations(mean: Rows, variance: Rows) -> tuple[Rows, ...]:
     """E softplus(u), E sigmoid(u) and E sigmoid′(u), for u ~ N(mean, variance) in each row."""
     return if_any(
         jnp.any(variance > _NARROW),

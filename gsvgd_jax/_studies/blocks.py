@@ -17,6 +17,7 @@ from .._flow.integrate import PATH_STEPS, Outcome, solve_at, solve_path
 from .._flow.path import Path
 from .._gaussian import Gaussian
 from .._geometry import pack, unpack
+from .._inputs import dynamic
 from .._linalg import matmul, spd_root
 from .._potentials.base import AbstractPotential
 from .._results import NAMES, RESULTS, blank_unless, code, first_failure, raise_if_known, succeeded
@@ -40,6 +41,10 @@ VARIABLES = {
 
 _MOST_STEPS = 8 * PATH_STEPS
 _MOST_STORED = 2**26
+
+
+# A stage is never nested in a jit, so it may set options. XLA otherwise leaves AVX-512 unused.
+_stage = eqx.filter_jit(compiler_options={"xla_cpu_prefer_vector_width": 512})  # pyright: ignore[reportCallIssue]
 
 
 class Plan(NamedTuple):
@@ -86,7 +91,7 @@ class _Drawn(NamedTuple):
     result: RESULTS
 
 
-@eqx.filter_jit
+@_stage
 def _draw(
     rho0: Gaussian, seed: Int[Array, ""], indices: Int[Array, " K"], count: int, on_line: bool
 ) -> _Drawn:
@@ -109,7 +114,7 @@ def _draw(
     )
 
 
-@eqx.filter_jit
+@_stage
 def _flow(
     potential: AbstractPotential,
     rho0: Gaussian,
@@ -135,7 +140,7 @@ def _mean_field_status(
     return solve_at(potential, start, jnp.array([jnp.inf]), settings)[1].result
 
 
-@eqx.filter_jit
+@_stage
 def _measure(
     path: Path,
     outcome: Outcome,
@@ -178,11 +183,11 @@ def run_block(
 ) -> tuple[np.ndarray, np.ndarray]:
     """The variables (n, 8) and status codes (n,) of the `wanted` positions in a block."""
     potential, rho0, seed, rtol, _ = plan
-    on_line, rtol = plan.on_line(count), np.asarray(rtol)
-    drawn = _draw(rho0, np.asarray(seed), indices, count, on_line)
+    on_line, rtol = plan.on_line(count), dynamic(rtol)
+    drawn = _draw(rho0, dynamic(seed), dynamic(indices), count, on_line)
     limits = plan.step_limits(count, len(indices))
     while True:
-        arguments = potential, rho0, drawn.state, np.asarray(count), rtol, limits.pop(0), on_line
+        arguments = potential, rho0, drawn.state, dynamic(count), rtol, limits.pop(0), on_line
         path, outcome, tolerance = _flow(*arguments)
         status = NAMES[int(code(outcome.result))]
         if status != "flow_max_steps" or not limits:
@@ -191,7 +196,7 @@ def run_block(
     if status != "successful":
         # If the mean field fails there is no study.
         raise_if_known(
-            _mean_field_status(potential, rho0, np.asarray(count), rtol), "The mean field: "
+            _mean_field_status(potential, rho0, dynamic(count), rtol), "The mean field: "
         )
     if status != "successful" and len(indices) > 1:
         # One member must not fail the rest.
@@ -203,5 +208,5 @@ def run_block(
         values, codes = _measure(path, outcome, drawn, None, *options)
         return np.asarray(values)[wanted], np.asarray(codes)[wanted]
     # A CPU gains nothing from vectorising solves, and would wait for the slowest in each pass.
-    each = [_measure(path, outcome, drawn, np.asarray(k), *options) for k in wanted]
+    each = [_measure(path, outcome, drawn, dynamic(k), *options) for k in wanted]
     return np.array([a for a, _ in each]), np.array([b for _, b in each])

@@ -13,7 +13,7 @@ from .._flow.cloud import require_enough_points
 from .._gaussian import Gaussian, as_gaussian
 from .._inputs import as_count
 from .._potentials.base import AbstractPotential
-from .._results import InputError, deliver, first_failure_in
+from .._results import RESULTS, InputError, deliver, first_failure_in
 from .._sup.api import Sup, sup_w2_squared
 from .._wasserstein.api import DEFAULT_RTOL
 from .._wasserstein.engines import Method
@@ -85,9 +85,10 @@ class SupGradient(NamedTuple):
 @eqx.filter_jit
 def _gradients(
     model: Callable, params: PyTree, count: int, indices: Array, seed: Array, options: dict
-) -> tuple[tuple[Array, object], PyTree]:
-    def one(params: PyTree, index: Int[Array, ""]) -> tuple[Array, object]:
-        found = replicate_sup(*model(params), count, index, seed, **options, throw=False)
+) -> tuple[tuple[Array, RESULTS], PyTree]:
+    def one(params: PyTree, index: Int[Array, ""]) -> tuple[Array, RESULTS]:
+        potential, rho0 = model(params)
+        found = replicate_sup(potential, rho0, count, index, seed, **options, throw=False)
         return found.value, found.result
 
     return _over(lambda index: eqx.filter_value_and_grad(one, has_aux=True)(params, index), indices)

@@ -4,7 +4,6 @@ import functools
 
 import equinox as eqx
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Int, PRNGKeyArray
 
 from .._control import envelope, frozen, no_derivative, with_derivative
@@ -12,7 +11,7 @@ from .._flow.cloud import as_cloud, whiten
 from .._flow.integrate import PATH_STEPS, solve_path
 from .._gaussian import Gaussian, as_gaussian
 from .._geometry import pack
-from .._inputs import as_count, as_tolerance, key_or_default
+from .._inputs import as_count, as_tolerance, dynamic, key_or_default
 from .._linalg import matmul
 from .._potentials.base import AbstractPotential, as_potential
 from .._results import RESULTS, blank_unless, deliver, first_failure, succeeded
@@ -65,7 +64,9 @@ def _search(
     start = jnp.stack([pack(rho0.mean, rho0.root), state], axis=-1)
     path, outcome = solve_path(potential, start, jnp.array(jnp.inf), settings)
 
-    aim = 1e-10 if sharp and method == "exact" else rtol - frozen(outcome.quadrature_error)
+    aim = (
+        jnp.array(1e-10) if sharp and method == "exact" else rtol - frozen(outcome.quadrature_error)
+    )
     pair = Pair(path.members(0), path.members(1))
     fixed, z = frozen((pair, shape))
     if on_line:
@@ -121,5 +122,5 @@ def sup_w2_squared(
     """
     cloud, rtol, method = as_problem(V, points, rho0, rtol, method)
     max_steps = as_count(max_steps, "max_steps")
-    found = _sup(V, cloud, rho0, key_or_default(key), np.asarray(rtol), method, max_steps)
+    found = _sup(V, cloud, rho0, key_or_default(key), dynamic(rtol), method, max_steps)
     return deliver(found, found.result, throw)

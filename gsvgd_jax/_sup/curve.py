@@ -9,16 +9,15 @@ import equinox as eqx
 import equinox.internal as eqxi
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from .._flow.api import as_times, check_times
 from .._flow.cloud import whiten
-from .._flow.integrate import solve_at
+from .._flow.integrate import UNSTORED_STEPS, solve_at
 from .._gaussian import Gaussian
 from .._geometry import pack
-from .._inputs import key_or_default
+from .._inputs import dynamic, key_or_default
 from .._linalg import Matrix
 from .._potentials.base import AbstractPotential
 from .._results import (
@@ -41,7 +40,6 @@ from .solves import Memory, solve_stretched
 Series = Float[Array, " T"]
 
 _SOLVE_SHARE = 0.5
-_MAX_STEPS = 100_000
 
 
 class Curve(eqx.Module):
@@ -87,7 +85,7 @@ def _curve(
     )
     state, shape, spanning = whiten(points)
     valid = first_failure(potential.check(), rho0.check(), spanning, check_times(ts))
-    settings = flow_settings(potential, len(points), rtol, _MAX_STEPS, on_line=False)
+    settings = flow_settings(potential, len(points), rtol, UNSTORED_STEPS, on_line=False)
     times = jnp.where(succeeded(valid), ts, 0.0)
     times = jnp.append(times, jnp.inf) if to_optimum else times
     start = jnp.stack([pack(rho0.mean, rho0.root), state], axis=-1)
@@ -136,7 +134,7 @@ def _curve(
     result = first_failure(
         result, require(jnp.all(error <= rtol * value), RESULTS.sup_not_converged)
     )
-    return Curve(ts, *blank_unless(result, (value, error)), memory.count, result)
+    return Curve(ts, *blank_unless(result, (value, error)), memory.solved, result)
 
 
 def w2_curve(
@@ -163,6 +161,6 @@ def w2_curve(
     if against not in ("mean_field", "optimum"):
         raise InputError(f'`against` must be "mean_field" or "optimum", not {against!r}.')
     cloud, rtol, method = as_problem(V, points, rho0, rtol, method)
-    options = key_or_default(key), np.asarray(rtol), method, against == "optimum"
+    options = key_or_default(key), dynamic(rtol), method, against == "optimum"
     found = _curve(V, cloud, rho0, as_times(ts), *options)
     return deliver(found, found.result, throw)

@@ -39,7 +39,7 @@ class Peak(NamedTuple):
     error: Scalar
     time: Scalar
     ends: Float[Array, " 3"]
-    moments: Points | None
+    moments: Points
     num_solves: Int[Array, ""]
     result: RESULTS
 
@@ -80,7 +80,9 @@ def peak_on_line(pair: Pair, coupling: Float[Array, "1 1"], rtol: Scalar) -> Pea
     # A tie may have gone to the lower end.
     value = jnp.maximum(value, jnp.maximum(initial, final))
     ends = jnp.array([2 - 2 * coupling[0, 0], initial, final])
-    return Peak(value, height - value, time, ends, None, jnp.ones((), int), RESULTS.successful)
+    return Peak(
+        value, height - value, time, ends, jnp.zeros((0, 1)), jnp.ones((), int), RESULTS.successful
+    )
 
 
 class _Solves(NamedTuple):

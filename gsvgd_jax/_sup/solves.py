@@ -14,9 +14,9 @@ _REMEMBERED = 8
 
 
 class Memory(NamedTuple):
-    """The last few of `count` solves, as warm starts."""
+    """The last few of the problems `solved`, as warm starts."""
 
-    count: Int[Array, ""]
+    solved: Int[Array, ""]
     stretches: Float[Array, "solves 2 d d"]  # M and its inverse
     details: Float[Array, "solves N"]
     efforts: Float[Array, " solves"]
@@ -31,7 +31,7 @@ class Memory(NamedTuple):
         """From the solve whose M is nearest in shape, unless none is near."""
         forward = jnp.sum((self.stretches[:, 1] @ stretch) ** 2, axis=(1, 2))
         backward = jnp.sum((inverse(stretch) @ self.stretches[:, 0]) ** 2, axis=(1, 2))
-        solved = jnp.arange(_REMEMBERED) < self.count
+        solved = jnp.arange(_REMEMBERED) < self.solved
         distortion = jnp.where(solved, forward * backward / len(stretch) ** 2, jnp.inf)
         nearest = jnp.argmin(distortion)
         detail = jnp.where(distortion[nearest] < 1.3, self.details[nearest], jnp.nan)
@@ -44,13 +44,13 @@ def solve_stretched(
     shape: Points, stretch: Matrix, goal: Goal, method: Method, key: PRNGKeyArray, memory: Memory
 ) -> tuple[Matching, Matrix, Memory]:
     """h(M) for the standardised cloud `shape`, its coupling K, and the updated memory."""
-    subkey, slot = jax.random.fold_in(key, memory.count), memory.count % _REMEMBERED
+    subkey, slot = jax.random.fold_in(key, memory.solved), memory.solved % _REMEMBERED
     found, detail = match(matmul(shape, stretch), None, goal, method, subkey, memory.hint(stretch))
     coupling = shape.T @ found.moments
     # Scaled to agree with the solve, K's own error touches only how its bound varies.
     coupling = coupling * found.h / nuclear_norm(stretch.T @ coupling)
     memory = Memory(
-        memory.count + 1,
+        memory.solved + 1,
         memory.stretches.at[slot].set(jnp.stack([stretch, inverse(stretch)])),
         memory.details.at[slot].set(detail),
         memory.efforts.at[slot].set(found.effort),

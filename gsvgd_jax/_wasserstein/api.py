@@ -3,12 +3,11 @@
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from .._control import envelope, frozen, no_derivative
 from .._gaussian import Gaussian, as_gaussian
-from .._inputs import as_array, as_count, as_tolerance, check_finite, key_or_default
+from .._inputs import as_array, as_count, as_tolerance, check_finite, dynamic, key_or_default
 from .._linalg import matmul
 from .._results import RESULTS, blank_unless, deliver, first_failure, require, succeeded
 from .engines import Hint, Method, choose_method, match
@@ -140,5 +139,5 @@ def w2_squared(
     method = choose_method(method, count, rho.dim, as_tolerance(rtol))
     weights = None if weights is None else as_array(weights, "weights", count)
     init = None if init is None else as_array(init, "init", count)
-    found = _w2_squared(points, rho, weights, init, key, np.asarray(rtol, float), method)
+    found = _w2_squared(points, rho, weights, init, key, dynamic(float(rtol)), method)
     return deliver(found, found.result, throw)

@@ -15,6 +15,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
+from .._linalg import sum_rows
 from .laplacian import Faces
 from .line import normal_density
 from .problem import PerSite, Points, Scalar
@@ -97,13 +98,13 @@ def _legs(lifted: Float[Array, "n d+1"], chains: Int[Array, "d+1 F"]) -> tuple[l
         change = corner - corners[0]
         for earlier in corners[1:k]:
             other = corner - earlier
-            nearer = sum(other[:-1] ** 2) < 0.0123 * sum(change[:-1] ** 2)
+            nearer = sum_rows(other[:-1] ** 2) < 0.0123 * sum_rows(change[:-1] ** 2)
             change = jnp.where(nearer[None, :], other, change)
         normal, height = change[:-1], change[-1]
         for leg, direction in zip(legs, directions, strict=True):
-            along = sum(normal * direction)
+            along = sum_rows(normal * direction)
             normal, height = normal - along[None, :] * direction, height - along * leg
-        lengths.append(jnp.sqrt(sum(normal**2)) + 1e-150)
+        lengths.append(jnp.sqrt(sum_rows(normal**2)) + 1e-150)
         directions.append(normal / lengths[-1][None, :])
         legs.append(height / lengths[-1])
     return legs, directions, lengths

@@ -2,11 +2,10 @@
 
 import equinox as eqx
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Float
 
 from .._control import envelope, frozen
-from .._inputs import as_array, as_count, as_tolerance, check_finite
+from .._inputs import as_array, as_count, as_tolerance, check_finite, dynamic
 from .._results import RESULTS, InputError, blank_unless, deliver, first_failure, require, succeeded
 from .api import DEFAULT_RTOL, normalised
 from .problem import PerSite, Points, Scalar, rounding
@@ -73,5 +72,5 @@ def cloud_w2_squared(
         )
     a = None if weights is None else as_array(weights, "weights", len(x))
     b = None if other_weights is None else as_array(other_weights, "other_weights", len(y))
-    found = _between(x, y, a, b, np.asarray(as_tolerance(rtol)))
+    found = _between(x, y, a, b, dynamic(as_tolerance(rtol)))
     return deliver(found, found.result, throw)

@@ -56,8 +56,8 @@ def _generator(prime: int, dim: int) -> np.ndarray:
 
 @functools.cache
 def _table(dim: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Lattices of 1, 2, 3, 4, 6, 8, ... chunks: those counts, their sizes n, and their z / n."""
-    chunks = np.unique([m << k for m in (1, 2, 3) for k in range(9 if dim <= 12 else 5)])
+    """Lattices of 1, 2, ..., 8, 10, 12, ... chunks: those counts, their sizes n, and their z / n."""
+    chunks = np.unique([m << k for m in range(1, 8) for k in range(8 if dim <= 12 else 4)])
     primes = [_prime_below(CHUNK * int(count)) for count in chunks]
     return chunks, np.array(primes), np.array([_generator(prime, dim) for prime in primes])
 
@@ -72,7 +72,7 @@ class Lattice(NamedTuple):
     shifts: Float[Array, "2 d groups"]
 
     def chunk(self, index: Int[Array, ""], sd: float = 1.0) -> tuple[Float[Array, "d m"], Array]:
-        """CHUNK points from each group in turn, and which of them are not padding."""
+        """CHUNK float32 points from each group in turn, and which of them are not padding."""
         lap, k = lax.div(index, self.period), lax.rem(index, self.period) * CHUNK
         k = (k + jnp.arange(CHUNK)).astype(float)
         shift = self.shifts[0] + lap.astype(float) * self.shifts[1]
@@ -80,9 +80,7 @@ class Lattice(NamedTuple):
         # erf⁻¹ is six times cheaper in float32, which reaches 5.3 sd.
         uniform = (2 * (x - jnp.floor(x)) - 1).astype(jnp.float32) * (1 - 2.0**-23)
         points = sd * math.sqrt(2) * lax.erf_inv(uniform)
-        return points.astype(float).reshape(len(x), -1), jnp.tile(
-            k < self.size.astype(float), x.shape[1]
-        )
+        return points.reshape(len(x), -1), jnp.tile(k < self.size.astype(float), x.shape[1])
 
 
 def draw_shifts(key: PRNGKeyArray, dim: int, groups: int) -> Float[Array, "2 d groups"]:

@@ -14,6 +14,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from .._linalg import sum_rows
 from .laplacian import Faces
 from .lattice import CHUNK, lattice
 from .line import normal_density
@@ -30,7 +31,7 @@ def _exits(sites: Sites, psi: PerSite, z: Samples, u: Samples) -> tuple[Faces, P
     y, dim = sites.y, len(z)
     best, owner = locate(y, psi, z)
     own = y[owner].T
-    score, slope = sum(own * z) - psi[owner] + 1e-12, sum(own * u)
+    score, slope = sum_rows(own * z) - psi[owner] + 1e-12, sum_rows(own * u)
 
     def nearness(y: Array, psi: Array) -> tuple[Array, Array]:
         # The reciprocal of the t at which each site overtakes the owner.
@@ -40,13 +41,13 @@ def _exits(sites: Sites, psi: PerSite, z: Samples, u: Samples) -> tuple[Faces, P
 
     (ahead, front), (behind, back) = largest(nearness, y, psi)
     ts = jnp.stack([1 / jnp.maximum(ahead, 1e-2), -1 / jnp.maximum(behind, 1e-2)]).astype(float)
-    along = ts + sum(z * u)[None, :]
+    along = ts + sum_rows(z * u)[None, :]
     cdf = lax.erf(along / math.sqrt(2)) / 2
     mean_cosine = math.exp(math.lgamma(dim / 2) - math.lgamma((dim + 1) / 2)) / math.sqrt(math.pi)
     # Each face is met from both of its sides.
     areas = normal_density(along) / (2 * mean_cosine * jnp.maximum(cdf[:1] - cdf[1:], 1e-9))
     others = jnp.stack([front, back])
-    distances = jnp.sqrt(sum((y.T[:, others] - own[:, None, :]) ** 2))
+    distances = jnp.sqrt(sum_rows((y.T[:, others] - own[:, None, :]) ** 2))
     conductance = jnp.where(sites.present[others] & (distances > 0), areas / distances, 0.0)
     moment = conductance[..., None] * (z.T[None] + ts[..., None] * u.T[None])
     faces = Faces(jnp.tile(owner, 2), others.ravel(), conductance.ravel(), moment.reshape(-1, dim))
@@ -85,7 +86,7 @@ def estimate_faces(
     together = min(chunks, 4)
     chunks = -(-chunks // together) * together
     rule = lattice(chunks, shifts)
-    z = lax.map(lambda index: rule.chunk(index)[0], jnp.arange(chunks))
+    z = lax.map(lambda index: rule.chunk(index)[0], jnp.arange(chunks)).astype(float)
     z = z.reshape(-1, together, dim, CHUNK).swapaxes(1, 2).reshape(-1, dim, together * CHUNK)
     u = np.random.default_rng(0).normal(size=z.shape[1:])
     u = jnp.asarray(u / np.linalg.norm(u, axis=0))

@@ -15,6 +15,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from .._control import select
+from .._linalg import sum_rows
 from .._results import RESULTS, first_failure, require
 from .laplacian import blocks_of, solve_laplacian
 from .lattice import CHUNK, Lattice, draw_shifts, lattice
@@ -49,11 +50,12 @@ def _sweep(sites: Sites, psi: PerSite, curvature: Float[Array, " d"], rule: Latt
 
     def add(index: Int[Array, ""], carry: tuple) -> tuple:
         # Points come from the carry, or XLA would make them again inside each of their uses.
-        (z, real), totals, masses, moments = carry
+        (single, real), totals, masses, moments = carry
+        z = single.astype(float)
         best, owner = locate(sites.y, psi, z)
-        weight = jnp.exp((width**-2 - 1) * sum(z**2) / 2) * real
+        weight = jnp.exp((width**-2 - 1) * sum_rows(z**2) / 2) * real
         # The maximum is close to a quadratic, whose mean is known.
-        residual = best - sum(curvature[:, None] * (z**2 - 1)) / 2
+        residual = best - sum_rows(curvature[:, None] * (z**2 - 1)) / 2
         return (
             rule.chunk(index + 1, width),
             totals + weight * residual,
