@@ -134,9 +134,8 @@ def _implicit(potential: AbstractPotential, optimum: State) -> State:
         # JAX's own `cg` cannot be transposed with respect to its right-hand side.
         return lax.custom_linear_solve(hessian, rhs, iterate, symmetric=True)
 
-    return optimum + root @ lax.custom_root(
-        stationarity, jnp.zeros_like(optimum), lambda _, x: x, solve
-    )
+    # The zero must be batched with the optimum, or JAX mislays the axes in a jvp of a vmap.
+    return optimum + root @ lax.custom_root(stationarity, 0 * optimum, lambda _, x: x, solve)
 
 
 @eqx.filter_jit

@@ -130,12 +130,15 @@ class SteinMobility(eqx.Module):
     (2.0, 3.0)
     """
 
-    def __call__(self, q: tuple[object, object], v: tuple[object, object]) -> tuple[Vector, Matrix]:
+    def __call__(
+        self, q: tuple[object, object], v: tuple[object, object], *, throw: bool = True
+    ) -> tuple[Vector, Matrix]:
         """P(q) v = J⁻¹ M J⁻ᵀ v, where J(u, H) = (u, AH + HA)."""
         point, (u, H) = Gaussian(*q), _as_tangent(v, len(as_array(q[0], "mu", "d")))
         A = symmetrise(point.cov)
         du, dS = _covariance_mobility(point.mean, A @ A, u, solve_sylvester(A, H))
-        return du, solve_sylvester(A, dS)
+        result = point.check()
+        return deliver(blank_unless(result, (du, solve_sylvester(A, dS))), result, throw)
 
     def in_covariance(self, rho: Gaussian, v: tuple[object, object]) -> tuple[Vector, Matrix]:
         """M(a, B) of (4.3): the same operator in the coordinates (μ, Σ)."""

@@ -113,8 +113,8 @@ def energy_hessian(V: AbstractPotential, rho: Gaussian) -> lx.AbstractLinearOper
 def flow_field(V: AbstractPotential, rho: Gaussian) -> Flat:
     """f = -P∇F, the velocity of q = (μ, A) at `rho`, in the coordinates of `to_flat`.
 
-    >>> gs.flow_field(gs.Quadratic([0.0], [[1.0]]), gs.Gaussian([0.0], [[4.0]])).tolist()
-    [0.0, -6.0]
+    >>> gs.flow_field(gs.Quadratic([0.0], [[1.0]]), gs.Gaussian([1.0], [[4.0]])).tolist()
+    [-5.0, -8.0]
     """
     return _field(V, _point(V, rho))
 

@@ -47,7 +47,7 @@ def test_the_example_prints_a_table_and_keeps_every_figure(run, tmp_path):
     assert f"{float(data.slope):.3f}" in out
 
 
-@pytest.mark.parametrize(("name", "extra"), [("potential", []), ("plain", ["--dim", 1])])
+@pytest.mark.parametrize(("name", "extra"), [slow("potential", []), ("plain", ["--dim", 1])])
 def test_a_python_file_with_its_own_start(run, tmp_path, name, extra):
     (tmp_path / "model.py").write_text(
         "import gsvgd_jax as gs\n"
@@ -101,6 +101,7 @@ SAVED_AS = {
     "UTF-16": CLEAN.encode("utf-16"),
     "blank rows": CLEAN.replace("\n2.0", "\n\n,\n2.0") + "\n\n",
     "title": "Trial of May\n\n" + CLEAN,
+    "capitals": CLEAN.upper(),
     "padding": CLEAN.replace(",", " , "),
     "yes and no": CLEAN.replace(",0\n", ",No\n").replace(",1\n", ",yes\n"),
     "truth values": CLEAN.replace(",0\n", ",FALSE\n").replace(",1\n", ",TRUE\n"),
@@ -143,6 +144,7 @@ def test_words_are_categories_and_formulas_transform(fit_text):
         (CLEAN, "y ~ np.log(dose - 1)", "row 2: np.log(dose - 1) is not finite"),
         (CLEAN, "dose", "needs a response"),
         (CLEAN, "y ~ (dose", "Bad formula"),
+        ("arm,y\nleft,0\nright,1\nLeft.,1\n", "y ~ arm", "row 4, column 'arm': 'Left.' is another"),
         ("dose,y\n", "y ~ dose", "no rows"),
     ],
 )

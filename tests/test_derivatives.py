@@ -72,7 +72,7 @@ def test_expectations_and_the_optimum(model):
     check(f, np.zeros(8))
 
 
-@pytest.mark.parametrize("model", [slow("logistic"), "closure"])
+@pytest.mark.parametrize("model", ["quadratic", slow("logistic"), slow("closure")])
 def test_second_derivatives_of_the_energy_and_the_optimum(model):
     def f(x):
         V = MODELS[model](x[:3])
@@ -180,22 +180,26 @@ def test_the_sup_at_either_end_and_between(dim):
     case = next(case for case in cases if case["time"])
     V, rho0 = gs.CosineSum(**case["potential"]), gs.Gaussian(**case["start"])
 
-    def sup(x, stiffness, **options):
-        U = eqx.tree_at(lambda V: V.precision, V, V.precision * stiffness * (1 + x[0]))
+    def sup(x, V, rho0, **options):
+        U = eqx.tree_at(lambda V: V.precision, V, V.precision * (1 + x[0]))
         start = gs.Gaussian(rho0.mean + x[1], rho0.cov * (1 + x[2]))
         found = gs.sup_w2_squared(U, x[3:].reshape(-1, dim), start, **options)
         return found.value, found.time
 
     gradient = jax.jit(jax.grad(sup, has_aux=True))
-    accurate = jax.jit(lambda x, stiffness: sup(x, stiffness, rtol=1e-9, max_steps=4096)[0])
-    x, times = flat(np.zeros(3), np.array(case["points"])), set()
+    accurate = jax.jit(lambda *a: sup(*a, rtol=1e-9, max_steps=4096)[0])
     # A cloud with the start's moments has only its shape error, which scales with the covariance.
     simplex = np.linalg.qr(np.column_stack([np.ones(dim + 1), np.eye(dim + 1, dim)]))[0][:, 1:]
-    spread = x.at[3:].set(flat(rho0.from_standard(simplex * (dim + 1) ** 0.5)))
-    for x_, stiffness in ((x, 1.0), (spread, 30.0), (spread, 0.1)):
-        found, time = gradient(x_, stiffness)
+    problems, times = [(np.array(case["points"]), V, rho0)], set()
+    for precision in (30.0, 0.2):
+        bowl = precision * np.diag([1.0, 1.5][:dim]), np.zeros(dim), 0 * V.amplitudes
+        calm = gs.CosineSum(*bowl, V.frequencies, V.phases)
+        problems.append((simplex * (dim + 1) ** 0.5, calm, standard(dim)))
+    for points, *rest in problems:
+        x = flat(np.zeros(3), points)
+        found, time = gradient(x, *rest)
         times.add("between" if 0 < time < np.inf else float(time))
-        assert_close(found, differences(lambda x, s=stiffness: accurate(x, s), x_, 2e-4))
+        assert_close(found, differences(lambda x, rest=rest: accurate(x, *rest), x, 2e-4))
     assert times == {0.0, "between", np.inf}
 
 

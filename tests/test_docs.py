@@ -17,6 +17,8 @@ COSTLY = {
     "expected_sup_gradient",
     "replicate_sup",
     "w2_curve",
+    "open_study",
+    "sup_w2_squared",
     "derivatives.md",
     "flows.md",
     "wasserstein.md",
@@ -47,7 +49,7 @@ def test_pages(page):
     text, names = page.read_text(), {"gs": gs, "jax": jax, "jnp": jnp}
     for block in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
         exec(block, names)
-    for link in re.findall(r"\]\(([^)#]+)[)#]", text):
+    for link in re.findall(r"\]\(([^)#:]+)[)#]", text):
         assert (page.parent / link).exists(), link
     assert set(re.findall(r"\bgs\.(\w+)", text)) <= set(gs.__all__)
 

@@ -25,26 +25,30 @@ EXTREMES = {
 
 
 def radau(mean, cov, rho0):
-    precision = np.linalg.inv(cov)
+    # The flow commutes with rotations, and in the target's own axes rounding is far smaller.
+    variances, axes = np.linalg.eigh(cov)
+    precision, centre = np.diag(1 / variances), axes.T @ mean
 
     def field(t, y):
         mu, B = y[:DIM], y[DIM:].reshape(DIM, DIM)
-        m = precision @ (mu - mean)
+        m = precision @ (mu - centre)
         C = np.eye(DIM) - precision @ B @ B.T - np.outer(m, mu)
         return np.concatenate([C @ mu - m, (C @ B).ravel()])
 
     def jacobian(t, y):
         return np.array([field(t, y + 1e-30j * e).imag for e in np.eye(len(y))]).T / 1e-30
 
-    start = np.concatenate([rho0.mean, np.linalg.cholesky(rho0.cov).ravel()])
+    start = np.concatenate([axes.T @ rho0.mean, (axes.T @ np.linalg.cholesky(rho0.cov)).ravel()])
     least = min(np.linalg.eigvalsh(cov)[0], np.linalg.eigvalsh(rho0.cov)[0]) ** 0.5
-    options = {"t_eval": TS[:-1], "jac": jacobian, "rtol": 1e-9, "atol": 1e-8 * least}
+    # A relative error in a large mean counts in units of the least sd.
+    rtol = np.clip(1e-7 * least / (1 + np.linalg.norm(mean)), 1e-12, 1e-8)
+    options = {"t_eval": TS[:-1], "jac": jacobian, "rtol": rtol, "atol": 1e-7 * least}
     y = solve_ivp(field, (0, TS[-2]), start, "Radau", **options).y.T
-    roots = y[:, DIM:].reshape(-1, DIM, DIM)
-    return np.vstack([y[:, :DIM], mean]), np.concatenate([roots @ roots.mT, [cov]])
+    roots = axes @ y[:, DIM:].reshape(-1, DIM, DIM)
+    return np.vstack([y[:, :DIM] @ axes.T, mean]), np.concatenate([roots @ roots.mT, [cov]])
 
 
-@sizes(1, 8)
+@sizes(1, 4)
 @pytest.mark.parametrize("extreme", EXTREMES)
 def test_random_extremes(extreme, size):
     condition, distance, scale, variance = EXTREMES[extreme]

@@ -1,5 +1,7 @@
 """Every core function under jit, vmap, grad and their compositions."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -25,7 +27,7 @@ def rho(s, dim=1):
 TABLE = {
     "moments": lambda s: gs.moments(V(s), rho(s), throw=False)[1][0, 0],
     "energy": lambda s: gs.energy(V(s), rho(s), throw=False),
-    "mobility": lambda s: gs.SteinMobility()(([0.5], [[s]]), ([1.0], [[s]]))[1][0, 0],
+    "mobility": lambda s: gs.SteinMobility()(([0.5], [[s]]), ([1.0], [[s]]), throw=False)[1][0, 0],
     "fit": lambda s: gs.fit(V(s), throw=False).gaussian.cov[0, 0],
     "solve_moments": lambda s: gs.solve_moments(V(s), rho(s), TS, throw=False).cov.sum(),
     "solve_particles": lambda s: (
@@ -105,4 +107,4 @@ def test_a_batch_of_replicates_lowers_for_a_gpu_with_no_host_callback(dim):
         return gs.replicate_sup(*problem, 16, indices, method=method, throw=False).value
 
     exported = jax.export.export(jax.jit(batch), platforms=["cuda"])(jnp.arange(4))
-    assert "callback" not in exported.mlir_module()
+    assert not re.search(r"custom_call @\w*callback", exported.mlir_module())

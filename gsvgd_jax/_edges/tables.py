@@ -54,8 +54,11 @@ def _read_cells(path: Path, formula: str) -> pd.DataFrame:
         raise InputError(f"{path} is empty.")
     # A title may stand above the header, which is the first row to name the most variables.
     named = _variables(formula, [])
-    top = max(rows, key=lambda n: len(named.intersection(rows[n])))
-    header = rows[top]
+    spelled = {name.casefold(): name for name in named}
+    top = max(rows, key=lambda n: len(spelled.keys() & map(str.casefold, rows[n])))
+    # A name may differ from the formula's in case, unless the exact one is there too.
+    respelled = {key: name for key, name in spelled.items() if name not in rows[top]}
+    header = [name if name in named else respelled.get(name.casefold(), name) for name in rows[top]]
     if unknown := sorted(named.difference(header)):
         raise InputError(f"{path} has no column {unknown[0]!r}. Its columns are {header}.")
     body = {n: cells for n, cells in rows.items() if n > top}
@@ -87,6 +90,9 @@ def _interpret(cells: pd.Series, comma_elsewhere: bool) -> pd.Series:
     if lower.isin(_TRUTH).all():
         return lower.map(_TRUTH)
     if not cells.str.match(r"\W*\d").any():
+        plain = cells.str.normalize("NFKC").str.casefold().str.rstrip(".,; ")
+        first = cells.groupby(plain).transform("first")
+        refuse(cells != first, "is another spelling of an earlier category. Use one spelling.")
         return cells.astype("category")
     commas = _has_decimal_comma(cells)
     pattern = (

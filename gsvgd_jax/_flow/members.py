@@ -26,7 +26,7 @@ def over_members(function: Callable[..., T], states: States, *more: object) -> T
 def vector_field(t: ArrayLike, y: States, args: AbstractPotential) -> States:
     """The flow in diffrax's convention: y is [B | μ], of shape (d, d + 1), and args the potential.
 
-    >>> gs.vector_field(0.0, jnp.array([[2.0, 0.0]]), gs.Quadratic([0.0], [[1.0]])).tolist()
-    [[-6.0, 0.0]]
+    >>> gs.vector_field(0.0, jnp.array([[2.0, 1.0]]), gs.Quadratic([0.0], [[1.0]])).tolist()
+    [[-8.0, -5.0]]
     """
     return over_members(lambda state: velocity(args, state), y)

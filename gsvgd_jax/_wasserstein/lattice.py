@@ -56,7 +56,7 @@ def _generator(prime: int, dim: int) -> np.ndarray:
 
 @functools.cache
 def _table(dim: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Lattices of 1, 2, ..., 8, 10, 12, ... chunks: those counts, their sizes n, and their z / n."""
+    """Lattices of 1, 2, ..., 8, 10, 12, ... chunks: those counts, each n, and each z / n."""
     chunks = np.unique([m << k for m in range(1, 8) for k in range(8 if dim <= 12 else 4)])
     primes = [_prime_below(CHUNK * int(count)) for count in chunks]
     return chunks, np.array(primes), np.array([_generator(prime, dim) for prime in primes])
@@ -72,7 +72,7 @@ class Lattice(NamedTuple):
     shifts: Float[Array, "2 d groups"]
 
     def chunk(self, index: Int[Array, ""], sd: float = 1.0) -> tuple[Float[Array, "d m"], Array]:
-        """CHUNK float32 points from each group in turn, and which of them are not padding."""
+        """CHUNK float32 points from each group in turn, and which are not padding."""
         lap, k = lax.div(index, self.period), lax.rem(index, self.period) * CHUNK
         k = (k + jnp.arange(CHUNK)).astype(float)
         shift = self.shifts[0] + lap.astype(float) * self.shifts[1]
