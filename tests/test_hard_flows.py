@@ -40,8 +40,8 @@ def radau(mean, cov, rho0):
 
     start = np.concatenate([axes.T @ rho0.mean, (axes.T @ np.linalg.cholesky(rho0.cov)).ravel()])
     least = min(np.linalg.eigvalsh(cov)[0], np.linalg.eigvalsh(rho0.cov)[0]) ** 0.5
-    # A relative error in a large mean counts in units of the least sd.
-    rtol = np.clip(1e-7 * least / (1 + np.linalg.norm(mean)), 1e-12, 1e-8)
+    # An error in the mean counts in units of the least sd.
+    rtol = 1e-10 if least < 5e-4 else 1e-8
     options = {"t_eval": TS[:-1], "jac": jacobian, "rtol": rtol, "atol": 1e-7 * least}
     y = solve_ivp(field, (0, TS[-2]), start, "Radau", **options).y.T
     roots = axes @ y[:, DIM:].reshape(-1, DIM, DIM)

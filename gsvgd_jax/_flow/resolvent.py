@@ -58,13 +58,26 @@ def _bordered(a: Matrix) -> Float[Array, "d+1 d+1"]:
     return jax.scipy.linalg.block_diag(a, jnp.ones((1, 1)))
 
 
+def _frame(gamma: Matrix, cov: Matrix) -> Matrix:
+    """The eigenvectors of Γ or of Σ, whichever leave the other much less correlated."""
+    if len(cov) == 1:
+        return jnp.ones((1, 1))
+    # A little of the other settles the directions in which one is isotropic.
+    overlap = 1e-3 * jnp.sum(gamma * cov)
+    blends = gamma - overlap / jnp.trace(cov) ** 2 * cov, cov
+    frames = jnp.linalg.eigh(jnp.stack(blends))[1]
+    others = frames.mT @ jnp.stack([cov, gamma]) @ frames
+    # log det of a correlation matrix; NaN, where Γ is indefinite, keeps Γ's frame.
+    pivots = jnp.diagonal(jnp.linalg.cholesky(others), axis1=1, axis2=2) ** 2
+    fit = jnp.sum(jnp.log(pivots / jnp.diagonal(others, axis1=1, axis2=2)), axis=1)
+    return jnp.where(fit[1] > fit[0] + 1, frames[1], frames[0])
+
+
 def resolvent(state: State, at: Expectations, taus: Complex[Array, " k"]) -> Resolvent:
     """Factor the resolvent at `state`, where the expectations are `at`, for each of `taus`."""
     mean, B = unpack(state)
     cov, gamma = matmul(B, B.T), at.hessian
-    # Γ sets the frame; a little of Σ settles the directions in which Γ is isotropic.
-    blend = gamma - 1e-3 * jnp.sum(gamma * cov) / jnp.trace(cov) ** 2 * cov
-    U = jnp.linalg.eigh(blend)[1] if len(mean) > 1 else jnp.ones((1, 1))
+    U = _frame(gamma, cov)
     back = matmul(U.T, B)
     g, s = jnp.sum(U * matmul(gamma, U), axis=0), jnp.sum(back**2, axis=1)
     mu, m = matvec(U.T, mean), matvec(U.T, at.gradient)
