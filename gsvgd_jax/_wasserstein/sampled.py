@@ -198,5 +198,7 @@ def match_by_sampling(
         require(converged | (end.chunks <= most), RESULTS.transport_too_costly),
         require(converged, RESULTS.transport_not_converged),
     )
+    # An error well under the budget is often a lucky estimate, and widening it costs nothing.
+    error = jnp.maximum(error, jnp.minimum(1.5 * error, goal.budget(h)))
     psi = sites.normalise(end.psi + end.step)
     return Matching(h, error, psi, end.moments, steps, result, end.needed)
