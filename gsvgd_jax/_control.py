@@ -58,6 +58,17 @@ def scan_prefix(
     return carry, jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[:limit], outputs)
 
 
+def moving_parts(primals: T, tangents: T) -> tuple[T, T, T]:
+    """Within a custom rule: the primals that move, the others, and the tangents of the first.
+
+    Constants should stay out of a differentiation: a GLM's data would double its cost.
+    """
+    moving = jax.tree.map(
+        lambda t: not isinstance(t, jax.custom_derivatives.SymbolicZero), tangents
+    )
+    return *eqx.partition(primals, moving), eqx.filter(tangents, moving)
+
+
 def with_derivative(plain: Callable[..., T], smooth: Callable[..., T], *args: object) -> T:
     """`plain(*args)`, except under differentiation, where `smooth(*args)` takes its place.
 
@@ -70,16 +81,8 @@ def with_derivative(plain: Callable[..., T], smooth: Callable[..., T], *args: ob
         return plain(*eqx.combine(arrays, rest))
 
     def rule(primals: tuple, tangents: tuple) -> tuple[T, T]:
-        # Constants stay out of the differentiation: a GLM's data would double its cost.
-        moving = jax.tree.map(
-            lambda t: not isinstance(t, jax.custom_derivatives.SymbolicZero), tangents[0]
-        )
-        varied, held = eqx.partition(primals[0], moving)
-        return jax.jvp(
-            lambda varied: smooth(*eqx.combine(varied, held, rest)),
-            (varied,),
-            (eqx.filter(tangents[0], moving),),
-        )
+        varied, held, moved = moving_parts(primals[0], tangents[0])
+        return jax.jvp(lambda varied: smooth(*eqx.combine(varied, held, rest)), (varied,), (moved,))
 
     call.defjvp(rule, symbolic_zeros=True)
     return call(arrays)

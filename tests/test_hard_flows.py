@@ -1,4 +1,4 @@
-"""Seeded hard problems, against SciPy's Radau on the equations written out again in NumPy."""
+"""Seeded hard problems, against SciPy's LSODA on the equations written out again in NumPy."""
 
 import jax
 import numpy as np
@@ -9,7 +9,8 @@ from scipy.integrate import solve_ivp
 import gsvgd_jax as gs
 
 DIM = 4
-TS = np.concatenate([[0], np.geomspace(1e-8, 1e7, 22), [np.inf]])
+# Bound for a mean of 1e3, the flow jumps within a few percent of some time near 5e-4.
+TS = np.sort(np.r_[0, np.geomspace(1e-8, 1e7, 100), np.geomspace(1e-4, 3e-3, 500), np.inf])
 
 # The target's condition, distance and scale, and the start's variance.
 EXTREMES = {
@@ -24,7 +25,7 @@ EXTREMES = {
 }
 
 
-def radau(mean, cov, rho0):
+def lsoda(mean, cov, rho0):
     # The flow commutes with rotations, and in the target's own axes rounding is far smaller.
     variances, axes = np.linalg.eigh(cov)
     precision, centre = np.diag(1 / variances), axes.T @ mean
@@ -41,9 +42,8 @@ def radau(mean, cov, rho0):
     start = np.concatenate([axes.T @ rho0.mean, (axes.T @ np.linalg.cholesky(rho0.cov)).ravel()])
     least = min(np.linalg.eigvalsh(cov)[0], np.linalg.eigvalsh(rho0.cov)[0]) ** 0.5
     # An error in the mean counts in units of the least sd.
-    rtol = 1e-10 if least < 5e-4 else 1e-8
-    options = {"t_eval": TS[:-1], "jac": jacobian, "rtol": rtol, "atol": 1e-7 * least}
-    y = solve_ivp(field, (0, TS[-2]), start, "Radau", **options).y.T
+    options = {"t_eval": TS[:-1], "jac": jacobian, "rtol": 1e-12, "atol": 1e-10 * least}
+    y = solve_ivp(field, (0, TS[-2]), start, "LSODA", **options).y.T
     roots = axes @ y[:, DIM:].reshape(-1, DIM, DIM)
     return np.vstack([y[:, :DIM] @ axes.T, mean]), np.concatenate([roots @ roots.mT, [cov]])
 
@@ -61,7 +61,7 @@ def test_random_extremes(extreme, size):
             gs.Gaussian(rng.normal(size=DIM), variance * spd(rng, DIM)),
         )
         flow = gs.solve_moments(V, rho0, TS)
-        true_mean, true_cov = radau(mean, cov, rho0)
+        true_mean, true_cov = lsoda(mean, cov, rho0)
         resolved = np.linalg.cond(true_cov) < 1e10
         assert resolved[-1]
         compared = (np.asarray(x)[resolved] for x in (flow.mean, flow.cov, true_mean, true_cov))

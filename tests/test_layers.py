@@ -6,7 +6,7 @@ PACKAGE = HERE.parent / "gsvgd_jax"
 LAYERS = [
     ["_results"],
     ["_inputs", "_linalg", "_control"],
-    ["_gaussian"],
+    ["_gaussian", "_recurrence"],
     ["_potentials", "_wasserstein"],
     ["_geometry"],
     ["_fit", "_operators"],

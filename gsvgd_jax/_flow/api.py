@@ -22,8 +22,8 @@ from .._results import (
     succeeded,
 )
 from .cloud import Points, as_cloud, place, whiten
-from .integrate import Settings, solve_at, solve_path
-from .path import Path
+from .integrate import Settings, solve_at, solve_densely
+from .replay import Replay
 from .solver import StructuredRadau
 
 DEFAULT_RTOL = 1e-7
@@ -45,7 +45,7 @@ class Flow(eqx.Module):
     quadrature_error: Float[Array, ""]
     stats: dict[str, Int[Array, ""]]
     result: RESULTS
-    path: Path | None
+    replay: Replay | None
 
     @property
     def points(self) -> Float[Array, "T N d"]:
@@ -60,9 +60,9 @@ class Flow(eqx.Module):
 
     def evaluate(self, ts: object, *, throw: bool = True) -> "Flow":
         """The same flow at other times, up to the last that was solved for. Needs `dense=True`."""
-        if self.path is None:
+        if self.replay is None:
             raise InputError("Solve with dense=True to evaluate a flow at other times.")
-        flow = _evaluate(self, self.path, as_times(ts))
+        flow = _evaluate(self, self.replay, as_times(ts))
         return deliver(flow, flow.result, throw)
 
 
@@ -101,11 +101,11 @@ def _moments(states: Float[Array, "T d d+1 1"], result: RESULTS) -> tuple[Array,
 
 
 @eqx.filter_jit
-def _evaluate(flow: Flow, path: Path, ts: Float[Array, " T"]) -> Flow:
-    solved = require(ts[-1] <= path.horizon, RESULTS.past_horizon)
+def _evaluate(flow: Flow, replay: Replay, ts: Float[Array, " T"]) -> Flow:
+    solved = require(ts[-1] <= replay.path.horizon, RESULTS.past_horizon)
     result = first_failure(flow.result, check_times(ts), solved)
-    moments = _moments(jax.vmap(path.evaluate)(ts), result)
-    return Flow(ts, *moments, flow.shape, flow.quadrature_error, flow.stats, result, path)
+    moments = _moments(replay.at(ts), result)
+    return Flow(ts, *moments, flow.shape, flow.quadrature_error, flow.stats, result, replay)
 
 
 @eqx.filter_jit
@@ -127,13 +127,13 @@ def _solve(
     times = jnp.where(succeeded(valid), ts, 0.0)
     settings = Settings(rtol, jnp.asarray(potential.tolerance), max_steps, solver)
     if dense:
-        path, outcome = solve_path(potential, state[..., None], times[-1], settings)
-        states = jax.vmap(path.evaluate)(times)
+        replay, outcome = solve_densely(potential, state[..., None], times[-1], settings)
+        states = replay.at(times)
     else:
-        path, (states, outcome) = None, solve_at(potential, state[..., None], times, settings)
+        replay, (states, outcome) = None, solve_at(potential, state[..., None], times, settings)
     result = first_failure(valid, outcome.result)
     moments = _moments(states, result)
-    return Flow(ts, *moments, shape, outcome.quadrature_error, outcome.stats, result, path)
+    return Flow(ts, *moments, shape, outcome.quadrature_error, outcome.stats, result, replay)
 
 
 def _flow(

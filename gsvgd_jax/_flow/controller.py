@@ -32,6 +32,7 @@ class _Survey(NamedTuple):
     """What one look at the expectations tells about a candidate state."""
 
     error: Scalar  # of the step that led here, over the tolerance
+    leverage: Scalar  # the same, times what the way ahead may multiply it by
     residual: Scalar  # the distance from ρ*, over the tolerance
     rate: Scalar  # the fastest rate of decay
     quadrature_error: Scalar
@@ -44,6 +45,7 @@ class Progress(NamedTuple):
     stiff: Bool[Array, ""]
     rejected: Bool[Array, ""]
     settled: Bool[Array, ""]
+    pace: Scalar  # the size that the last accepted step should have had
     quadrature_error: Scalar
     result: RESULTS
 
@@ -87,9 +89,12 @@ class WhitenedController(dfx.AbstractAdaptiveStepSizeController):
             # One step of the power method for each step of the flow.
             images = matvec(at.hessian, directions[0]), matvec(B, matvec(B.T, directions[1]))
             curvature, spread = map(_norm, images)
+            error = _norm(matmul(inverse(B), change)) / tolerance
+            residual = whitened_residual(state, at)
             survey = _Survey(
-                _norm(matmul(inverse(B), change)) / tolerance,
-                _norm(whitened_residual(state, at)) / tolerance,
+                error,
+                error * jnp.clip(_norm(residual[:, -1]) / 5, 1, 300),
+                _norm(residual) / tolerance,
                 curvature * (jnp.maximum(2 * spread, 1) + jnp.sum(mean**2)),
                 quadrature_error(self.source, self.level, mean, B, at),
             )
@@ -118,7 +123,9 @@ class WhitenedController(dfx.AbstractAdaptiveStepSizeController):
         speed = survey.error * self.tolerance + survey.rate + 1
         result = require(jnp.isfinite(speed + survey.residual), RESULTS.overflow)
         no, stiff = jnp.array(False), jnp.array(not self.explicit_start)
-        progress = Progress(directions, stiff, no, no, survey.quadrature_error, result)
+        progress = Progress(
+            directions, stiff, no, no, jnp.zeros(()), survey.quadrature_error, result
+        )
         return t0 + jnp.where(succeeded(result), 0.1 / speed, 1.0), progress
 
     @eqx.filter_jit
@@ -135,9 +142,17 @@ class WhitenedController(dfx.AbstractAdaptiveStepSizeController):
     ) -> tuple[Array, Scalar, Scalar, bool, Progress, dfx.RESULTS]:
         old, h = controller_state, t1 - t0
         survey, directions = self._survey(args, y1_candidate, y_error, old.directions)
-        keep = (survey.error <= 1) & jnp.isfinite(survey.residual)
-        error = jnp.where(jnp.isfinite(survey.residual), survey.error, jnp.inf)
-        growth = jnp.clip(0.85 * error ** (-1 / error_order), 0.1, jnp.where(old.rejected, 1, 5))
+        # Bound for a far mean, a flow later jumps, and an early error moves the time of the jump.
+        # A Radau step ends far more accurately than its estimate says; an explicit one does not.
+        error = jnp.where(old.stiff, survey.error, survey.leverage)
+        error = jnp.where(jnp.isfinite(survey.residual), error, jnp.inf)
+        keep = error <= 1
+        ideal = error ** (-1 / error_order)
+        pace = jnp.where(keep & old.stiff, h * jnp.minimum(ideal, 2), old.pace)
+        # Gustafsson's rule: where the right step is shrinking, it will go on shrinking.
+        trend = jnp.where(pace < old.pace, pace / old.pace, 1)
+        growth = jnp.where(old.stiff, 0.9, 0.85) * ideal * trend
+        growth = jnp.clip(growth, 0.1, jnp.where(old.rejected, 1, 5))
         stiff = old.stiff | (keep & is_crawling(t1, h))
         t = jnp.where(keep, t1, t0)
         h = jnp.minimum(h * growth, jnp.where(keep & ~stiff, _DAMPED / survey.rate, jnp.inf))
@@ -150,7 +165,7 @@ class WhitenedController(dfx.AbstractAdaptiveStepSizeController):
         )
         settled = keep & (survey.residual <= 1)
         directions = select(keep, directions, old.directions)
-        progress = Progress(directions, stiff, ~keep, settled, worst, result)
+        progress = Progress(directions, stiff, ~keep, settled, pace, worst, result)
         over = settled | (t > self.horizon) | ~succeeded(result)
         signal = dfx.RESULTS.where(over, dfx.RESULTS.event_occurred, dfx.RESULTS.successful)
         return keep, t, t + h, False, progress, signal  # pyright: ignore[reportReturnType]

@@ -1,10 +1,10 @@
 """The one call of `diffeqsolve` for the moment flow, at given times or as a whole path."""
 
+import functools
 from typing import Any, NamedTuple
 
 import diffrax as dfx
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
@@ -16,7 +16,7 @@ from .._results import RESULTS, first_failure, require
 from .controller import WhitenedController
 from .members import States, vector_field
 from .path import Path
-from .replay import replay
+from .replay import Replay
 from .solver import StructuredRadau
 
 # A kept path is stored in full, so its default limit is lower.
@@ -104,31 +104,37 @@ def _solve(
     return found, outcome, level
 
 
-def _plain_path(
-    potential: AbstractPotential, start: States, horizon: Float[Array, ""], settings: Settings
-) -> tuple[Path, Outcome]:
-    return _solve(potential, start, horizon, None, settings)[:2]
-
-
-def _smooth_path(
-    potential: AbstractPotential, start: States, horizon: Float[Array, ""], settings: Settings
-) -> tuple[Path, Outcome]:
-    # Steps that suit the path need not suit its derivative: at equilibrium they are huge. So a
-    # nearby start flows alongside, and keeps every mode in the error estimate.
-    first = frozen(start[..., 0])
-    nudge = np.random.default_rng(0).normal(size=first.shape)
-    probe = first + first[:, :-1] @ (0.05 * nudge / np.linalg.norm(nudge))
-    both = jnp.concatenate([frozen(start), probe[..., None]], axis=-1)
-    settings = frozen(settings._replace(solver=None, tolerance=settings.tolerance / 4))
-    path, outcome, level = _solve(frozen(potential), both, frozen(horizon), None, settings)
-    return replay(potential.at_level(level), start, path.members(slice(-1))), outcome
-
-
 def solve_path(
+    potential: AbstractPotential,
+    start: States,
+    horizon: Float[Array, ""],
+    settings: Settings,
+    probed: bool = False,
+) -> tuple[Replay, Outcome]:
+    """The flow of each member of `start`, up to `horizon` or until it settles.
+
+    Steps that suit the path need not suit its derivative: at equilibrium they are huge. So if it is
+    `probed`, a nearby start flows alongside, and keeps every mode in the error estimate.
+    """
+    members = frozen(start)
+    if probed:
+        first = members[..., 0]
+        nudge = np.random.default_rng(0).normal(size=first.shape)
+        probe = first + first[:, :-1] @ (0.3 * nudge / np.linalg.norm(nudge))
+        members = jnp.concatenate([members, probe[..., None]], axis=-1)
+        settings = settings._replace(solver=None)
+    path, outcome, level = _solve(
+        frozen(potential), members, frozen(horizon), None, frozen(settings)
+    )
+    return Replay(potential.at_level(level), start, path.members(slice(start.shape[-1]))), outcome
+
+
+def solve_densely(
     potential: AbstractPotential, start: States, horizon: Float[Array, ""], settings: Settings
-) -> tuple[Path, Outcome]:
-    """The flow of each member of `start`, up to `horizon` or until it settles."""
-    return with_derivative(_plain_path, _smooth_path, potential, start, horizon, settings)
+) -> tuple[Replay, Outcome]:
+    """`solve_path`, probed if it is being differentiated."""
+    probed = functools.partial(solve_path, probed=True)
+    return with_derivative(solve_path, probed, potential, start, horizon, settings)
 
 
 def solve_at(
@@ -140,7 +146,7 @@ def solve_at(
         return _solve(potential, start, ts[-1], ts, settings)[:2]
 
     def smooth(potential: AbstractPotential, start: States, ts: Array, settings: Settings) -> tuple:
-        path, outcome = _smooth_path(potential, start, ts[-1], settings)
-        return jax.vmap(path.evaluate)(ts), outcome
+        replay, outcome = solve_path(potential, start, ts[-1], settings, probed=True)
+        return replay.at(ts), outcome
 
     return with_derivative(plain, smooth, potential, start, ts, settings)

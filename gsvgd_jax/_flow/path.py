@@ -21,10 +21,14 @@ class Path(eqx.Module):
         """When the solve stopped."""
         return self.ts[self.count]
 
+    def locate(self, t: Float[ArrayLike, ""]) -> tuple[Float[Array, ""], Int[Array, ""]]:
+        """t, or the end if that is earlier, and the step that it falls in."""
+        t = jnp.where(t < self.end, t, self.end)
+        return t, jnp.clip(jnp.searchsorted(self.ts, t, side="right") - 1, 0, self.count - 1)
+
     def evaluate(self, t: Float[ArrayLike, ""]) -> Float[Array, "d d+1 *members"]:
         """The states at time t. Past the end, where the flow has settled, they stay put."""
-        t = jnp.where(t < self.end, t, self.end)
-        step = jnp.clip(jnp.searchsorted(self.ts, t, side="right") - 1, 0, self.count - 1)
+        t, step = self.locate(t)
         return StepPolynomial(self.ts[step], self.ts[step + 1], self.knots[step]).evaluate(t)
 
     def members(self, which: Int[ArrayLike, ""] | slice) -> "Path":

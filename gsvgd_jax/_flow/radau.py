@@ -9,17 +9,19 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Float
 
 from .._control import frozen
-from .._geometry import State, expectations_at, reachable
+from .._geometry import State, expectations_at, pack, reachable
 from .._linalg import matmul
 from .._potentials.base import AbstractPotential
 from .anderson import anderson
-from .collocation import NODES, STAGES, TABLEAU, VANDERMONDE, combine
-from .resolvent import Resolvent, resolvent
+from .collocation import KNOTS, NODES, STAGES, TABLEAU, VANDERMONDE, combine, lagrange_weights
+from .resolvent import Frame, Resolvent, resolvent
 
 Stages = Float[Array, "5 d d+1"]
 Field = Callable[[State], State]
 
-_MAX_ITERATIONS = 12
+_MEMORY = 15
+# The share of the tolerance that the stage equations may keep.
+_UNSOLVED = 0.2
 
 
 def _diagonalise() -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -34,21 +36,20 @@ _EIGENVALUES, _INTO, _OUT = _diagonalise()
 _REAL = float(_EIGENVALUES[0].real)
 _INVERSE = np.linalg.inv(TABLEAU)
 _EMBEDDED = -_REAL * _INVERSE.T @ np.linalg.inv(VANDERMONDE)[0]
+# The largest value, within a step, of the monic polynomial that vanishes at the knots.
+_WIGGLE = np.abs(np.prod(np.linspace(0, 1, 101)[:, None] - KNOTS, axis=1)).max()
 
 
-def _precondition(P: Resolvent, residual: Stages) -> Stages:
-    """About B⁻¹(I - hA ⊗ Df)⁻¹ residual. Every matrix product is real."""
-    parts = combine(_INTO, jax.vmap(P.rotate)(residual))
+def _precondition(frame: Frame, P: Resolvent, defect: Stages) -> Stages:
+    """About (I - hA ⊗ Df)⁻¹ A defect, whitened. Every matrix product is real."""
+    parts = combine(_INTO @ TABLEAU, frame.whiten(defect))
     solved = P.solve(lax.complex(parts[:3], parts[3:]))
-    return jax.vmap(P.whiten)(combine(_OUT, jnp.concatenate([solved.real, solved.imag])))
-
-
-def _each(a: Float[Array, "d d"], stages: Stages) -> Stages:
-    return jax.vmap(matmul, in_axes=(None, 0))(a, stages)
+    return combine(_OUT, jnp.concatenate([solved.real, solved.imag]))
 
 
 def _defect(field: Field, y: State, h: Float[Array, ""], stages: Stages) -> Stages:
-    return h * combine(TABLEAU, jax.vmap(field)(y[None] + stages)) - stages
+    """How far the slope of the stages' polynomial is from the field, at each stage."""
+    return h * jax.vmap(field)(y[None] + stages) - combine(_INVERSE, stages)
 
 
 def end_slope(stages: Float[Array, "5 *y"], h: Float[Array, ""]) -> Float[Array, "*y"]:
@@ -66,49 +67,57 @@ def radau_step(
     potential: AbstractPotential,
     y: State,
     slope: State,
-    guess: Stages,
+    last: Stages,
+    ratio: Float[Array, ""],
     h: Float[Array, ""],
     tolerance: Float[ArrayLike, ""],
 ) -> tuple[Stages, State]:
-    """The stages of a step from y, and an estimate of its error."""
+    """The stages of a step from y, and an estimate of its error.
+
+    `last` holds the stages of the step before, and `ratio` is h over that step's size.
+    """
+    weights = jax.vmap(lagrange_weights)(1 + ratio * NODES)
+    guess = combine(weights[:, 1:], last) - last[-1:]
     middle = y + guess[STAGES // 2]
-    B, at = middle[:, :-1], expectations_at(potential, middle)
-    P = resolvent(middle, at, h * jnp.asarray(_EIGENVALUES))
+    at = expectations_at(potential, middle)
+    frame, P = resolvent(y[None] + guess, at, h * jnp.asarray(_EIGENVALUES))
 
     def correction(whitened: Stages) -> Stages:
-        return _precondition(P, _defect(field, y, h, guess + _each(B, whitened)))
+        return _precondition(frame, P, _defect(field, y, h, guess + frame.colour(whitened)))
 
+    aim = _UNSOLVED * reachable(tolerance, middle, at)
     whitened, left = anderson(
-        correction,
-        jnp.zeros_like(guess),
-        reachable(tolerance, middle, at) / 10,
-        memory=_MAX_ITERATIONS - 1,
-        max_steps=_MAX_ITERATIONS,
+        correction, jnp.zeros_like(guess), aim, memory=_MEMORY, max_steps=_MEMORY + 1
     )
-    stages = guess + _each(B, whitened)
+    stages = guess + frame.colour(whitened)
     # The resolvent damps the stiff part of the embedded estimate, as the flow damps the error.
-    raw = P.rotate(h * _REAL * slope + combine(_EMBEDDED, stages))
-    truncation = P.whiten(P.solve(raw[None].astype(complex))[0].real)
-    # Only the size of the error counts, so what the iteration left may lie in any direction.
-    unsolved = 3 * jnp.sqrt(jnp.sum(left**2))
-    larger = jnp.sum(truncation**2) >= unsolved**2
-    error = jnp.where(larger, truncation, unsolved / np.sqrt(y.size))
-    return stages, matmul(B, error)
+    raw = h * _REAL * slope + combine(_EMBEDDED, stages)
+    raw = matmul(matmul(frame.root_inverse, raw), frame.inverses[STAGES // 2])
+    first = P._replace(tau=P.tau[:1], D=P.D[:1], M_inverse=P.M_inverse[:1])
+    # That estimate is of a formula ten times worse than the step's polynomial.
+    truncation = first.solve(raw[None].astype(complex))[0].real / 10
+    # Between the knots nothing damps the error. The miss of the guess gives the sixth derivative.
+    miss = matmul(frame.root_inverse, stages[-1] - guess[-1])
+    between = miss * _WIGGLE * ratio**6 / jnp.prod(1 + ratio - KNOTS)
+    # The Frobenius norm is about √d times the spectral one.
+    size = jnp.sqrt(jnp.maximum(jnp.sum(truncation**2), jnp.sum(between**2) / 2) / len(y))
+    unsolved = jnp.sqrt(jnp.sum(left**2))
+    size = jnp.maximum(size, jnp.where(unsolved <= aim, 0, unsolved / _UNSOLVED))
+    # Only the size of the error counts, so it may lie in any direction.
+    return stages, pack(jnp.zeros(len(y)), frame.root * size / np.sqrt(len(y)))
 
 
 def implicit_stages(
     field: Field, potential: AbstractPotential, y: State, stages: Stages, h: Float[Array, ""]
 ) -> Stages:
     """The solved `stages`, with the derivative that keeps the stage equations true."""
-    middle = frozen(y) + stages[STAGES // 2]
-    B, at = middle[:, :-1], expectations_at(frozen(potential), middle)
-    P = resolvent(middle, at, h * jnp.asarray(_EIGENVALUES))
+    states = frozen(y)[None] + stages
+    at = expectations_at(frozen(potential), states[STAGES // 2])
+    frame, P = resolvent(states, at, h * jnp.asarray(_EIGENVALUES))
+    colouring = frame.colour
 
-    def whitening(residual: Stages) -> Stages:
-        return -_precondition(P, residual)
-
-    def colouring(whitened: Stages) -> Stages:
-        return _each(B, whitened)
+    def whitening(defect: Stages) -> Stages:
+        return -_precondition(frame, P, defect)
 
     def krylov(inner: Callable, outer: Callable) -> Callable:
         def solve(operator: Callable, rhs: Stages) -> Stages:
@@ -116,9 +125,9 @@ def implicit_stages(
             solution, left = anderson(
                 lambda x: target - inner(operator(outer(x))),
                 target,
-                1e-8 * (size := jnp.sqrt(jnp.sum(target**2))),
-                memory=2 * _MAX_ITERATIONS,
-                max_steps=8 * _MAX_ITERATIONS,
+                1e-7 * (size := jnp.sqrt(jnp.sum(target**2))),
+                memory=24,
+                max_steps=96,
             )
             # A derivative that could not be had must not pass for a number.
             return outer(solution) * jnp.where(jnp.sum(left**2) <= (1e-5 * size) ** 2, 1, jnp.nan)

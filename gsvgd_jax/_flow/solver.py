@@ -5,12 +5,11 @@ from typing import Any, ClassVar, NamedTuple
 
 import diffrax as dfx
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float
 
 from .._control import if_any, select
-from .collocation import NODES, StepPolynomial, combine, knot_values, lagrange_weights
+from .collocation import StepPolynomial, knot_values
 from .explicit import tsit5_step
 from .members import States, over_members
 from .radau import constant_slope, end_slope, radau_step
@@ -43,7 +42,7 @@ class StructuredRadau(dfx.AbstractAdaptiveSolver):
     """Five-stage Radau IIA for `vector_field`, of order 9 and L-stable, at O(d³) a step.
 
     The state is [B | μ] and `args` is the potential, whose structure preconditions the stage
-    equations; they are solved to a tenth of `rtol` in the whitened norm. With `explicit_start`,
+    equations; they are solved to a fifth of `rtol` in the whitened norm. With `explicit_start`,
     it takes Tsit5 steps until the problem shows itself to be stiff.
 
     >>> V, rho0 = gs.Quadratic([100.0], [[1e-4]]), gs.Gaussian([0.0], [[1.0]])
@@ -90,8 +89,7 @@ class StructuredRadau(dfx.AbstractAdaptiveSolver):
             return terms.vf(t0, y, args)
 
         def member(y: Array, slope: Array, stages: Array) -> tuple:
-            guess = _extrapolate(stages, h / last.h)
-            return radau_step(field, args, y, slope, guess, h, self.rtol)
+            return radau_step(field, args, y, slope, stages, h / last.h, h, self.rtol)
 
         def implicit() -> tuple:
             stages, error = over_members(member, y0, last.slope, last.stages)
@@ -115,9 +113,3 @@ class StructuredRadau(dfx.AbstractAdaptiveSolver):
         state = _Memory(last.stiff | is_crawling(t1, h), slope, stages, h)
         dense = {"knots": knot_values(y0, stages), "stiff": last.stiff}
         return y0 + stages[-1], error, dense, state, dfx.RESULTS.successful
-
-
-def _extrapolate(stages: Float[Array, "5 d d+1"], ratio: Float[Array, ""]) -> Array:
-    """The next step's stages, from the last step's polynomial."""
-    weights = jax.vmap(lagrange_weights)(1 + ratio * NODES)
-    return combine(weights[:, 1:], stages) - stages[-1:]

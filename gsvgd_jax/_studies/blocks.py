@@ -128,7 +128,7 @@ def _flow(
     settings = flow_settings(potential, count, rtol, steps, on_line)
     start = jnp.concatenate([pack(rho0.mean, rho0.root)[None], states])
     solved = solve_path(potential, jnp.moveaxis(start, 0, -1), jnp.array(jnp.inf), settings)
-    return *solved, settings.tolerance
+    return solved[0].path, solved[1], settings.tolerance
 
 
 @eqx.filter_jit

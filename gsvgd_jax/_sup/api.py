@@ -62,13 +62,12 @@ def _search(
         # The value is stationary in the time and the cells, but its derivative is not.
         settings = settings._replace(tolerance=jnp.minimum(settings.tolerance, 1e-7))
     start = jnp.stack([pack(rho0.mean, rho0.root), state], axis=-1)
-    path, outcome = solve_path(potential, start, jnp.array(jnp.inf), settings)
+    replay, outcome = solve_path(potential, start, jnp.array(jnp.inf), settings, probed=sharp)
 
     aim = (
         jnp.array(1e-10) if sharp and method == "exact" else rtol - frozen(outcome.quadrature_error)
     )
-    pair = Pair(path.members(0), path.members(1))
-    fixed, z = frozen((pair, shape))
+    fixed, z = Pair(replay.path.members(0), replay.path.members(1)), frozen(shape)
     if on_line:
         line = match_on_line(z[:, 0], None)
         # B and B̂ keep their positive signs, so the order of the sites is that of z.
@@ -78,7 +77,7 @@ def _search(
         peak = peak_by_solves(fixed, z, aim, method, key, solvable, with_ends=False)
     peak = conclude(peak, fixed, frozen(outcome), settings.tolerance, rtol)
 
-    offset, stretch = offset_and_stretch(*pair.at(peak.time))
+    offset, stretch = offset_and_stretch(*jnp.unstack(replay.at(peak.time[None])[0], axis=-1))
     value = envelope(peak.value, offset - 2 * jnp.sum(matmul(shape, stretch) * peak.moments))
     result = first_failure(valid, peak.result)
     return Sup(*blank_unless(result, (value, peak.error, peak.time)), peak.num_solves, result)
