@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from .._control import wide_jit
 from .._fit import fit
 from .._gaussian import Gaussian, as_gaussian
 from .._geometry import pack, unpack
@@ -108,7 +109,7 @@ def _evaluate(flow: Flow, replay: Replay, ts: Float[Array, " T"]) -> Flow:
     return Flow(ts, *moments, flow.shape, flow.quadrature_error, flow.stats, result, replay)
 
 
-@eqx.filter_jit
+@wide_jit
 def _solve(
     potential: AbstractPotential,
     start: Gaussian | Points,

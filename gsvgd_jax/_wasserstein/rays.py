@@ -85,8 +85,8 @@ def estimate_faces(
     chunks = max(2, -(-_CHORDS_PER_SITE * count // CHUNK))
     together = min(chunks, 4)
     chunks = -(-chunks // together) * together
-    rule = lattice(chunks, shifts)
-    z = lax.map(lambda index: rule.chunk(index)[0], jnp.arange(chunks)).astype(float)
+    rule = lattice(chunks, shifts, side=1)
+    z = lax.map(lambda index: rule.chunk(index)[0][:, 0], jnp.arange(chunks)).astype(float)
     z = z.reshape(-1, together, dim, CHUNK).swapaxes(1, 2).reshape(-1, dim, together * CHUNK)
     u = np.random.default_rng(0).normal(size=z.shape[1:])
     u = jnp.asarray(u / np.linalg.norm(u, axis=0))

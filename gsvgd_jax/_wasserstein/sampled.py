@@ -18,16 +18,15 @@ from .._control import select
 from .._linalg import sum_rows
 from .._results import RESULTS, first_failure, require
 from .laplacian import blocks_of, solve_laplacian
-from .lattice import CHUNK, Lattice, draw_shifts, lattice
+from .lattice import CHUNK, Lattice, draw_shifts, lattice, square_points
 from .problem import Goal, Matching, PerSite, Points, Scalar
 from .rays import estimate_faces
-from .search import locate
+from .search import locate, locate_in_squares
 from .sites import Sites
 
-_GROUPS = 8
 _POINTS_PER_SITE = 32
-# Student's t at 7 degrees of freedom is 3.5 for 99%; the rest allows for stopping on a lucky pass.
-_COVERAGE = 4.0
+# For each number of groups: Student's t for 99%, and a little for stopping on a lucky pass.
+_COVERAGE = {8: 4.0, 16: 3.25}
 # How far the gap may be off, given that H is estimated and the objective is not quadratic.
 _MODEL_ERROR = 0.35
 _MAX_STEPS = 150
@@ -43,7 +42,8 @@ class _Pass(NamedTuple):
 def _sweep(sites: Sites, psi: PerSite, curvature: Float[Array, " d"], rule: Lattice) -> _Pass:
     """One pass over the rule, under each of its shifts."""
     count, dim = sites.y.shape
-    group = jnp.repeat(jnp.arange(_GROUPS, dtype=jnp.int32), CHUNK)
+    side, groups = rule.offsets.shape[1], rule.shifts.shape[2]
+    group = jnp.tile(jnp.repeat(jnp.arange(groups, dtype=jnp.int32), CHUNK // side**2), side**2)
     # Sampling wider and weighting makes the integrand periodic, as a lattice wants. In many
     # dimensions the weights would cost more than that gains.
     width = 1 + 0.35 * min(1, (5 / dim) ** 2)
@@ -51,9 +51,12 @@ def _sweep(sites: Sites, psi: PerSite, curvature: Float[Array, " d"], rule: Latt
     def add(index: Int[Array, ""], carry: tuple) -> tuple:
         # Points come from the carry, or XLA would make them again inside each of their uses.
         (single, real), totals, masses, moments = carry
-        z = single.astype(float)
-        best, owner = locate(sites.y, psi, z)
-        weight = jnp.exp((width**-2 - 1) * sum_rows(z**2) / 2) * real
+        sides = single.astype(float)
+        z = square_points(sides)
+        best, owner = (
+            locate(sites.y, psi, z) if side == 1 else locate_in_squares(sites.y, psi, sides)
+        )
+        weight = jnp.exp((width**-2 - 1) * sum_rows(z**2) / 2) * jnp.tile(real, side**2)
         # The maximum is close to a quadratic, whose mean is known.
         residual = best - sum_rows(curvature[:, None] * (z**2 - 1)) / 2
         return (
@@ -63,17 +66,17 @@ def _sweep(sites: Sites, psi: PerSite, curvature: Float[Array, " d"], rule: Latt
             moments.at[owner].add((weight[None, :] * z).T),
         )
 
-    blank = jnp.zeros(len(group)), jnp.zeros(_GROUPS * count), jnp.zeros((count, dim))
+    blank = jnp.zeros(len(group)), jnp.zeros(groups * count), jnp.zeros((count, dim))
     start = rule.chunk(jnp.zeros((), int), width), *blank
     _, totals, masses, moments = lax.fori_loop(0, rule.chunks, add, start)
-    masses = masses.reshape(_GROUPS, count)
+    masses = masses.reshape(groups, count)
     weights = masses.sum(axis=1)
-    objectives = totals.reshape(_GROUPS, -1).sum(axis=1) / weights
+    objectives = totals.reshape(side**2, groups, -1).sum(axis=(0, 2)) / weights
     return _Pass(objectives, masses / weights[:, None], moments / weights.sum())
 
 
 class _Estimate(NamedTuple):
-    """h, with its standard error, the allowance for its bias, and the work behind it."""
+    """h, with the allowances for its noise and its bias, and the work behind it."""
 
     h: Scalar
     noise: Scalar
@@ -82,7 +85,7 @@ class _Estimate(NamedTuple):
 
     @property
     def error(self) -> Scalar:
-        return jnp.hypot(_COVERAGE * self.noise, self.bias)
+        return jnp.hypot(self.noise, self.bias)
 
     def pooled(self, earlier: "_Estimate") -> "_Estimate":
         """Both estimates together, if that is better than this one alone."""
@@ -117,8 +120,10 @@ def match_by_sampling(
     """Solve from `guess`. A good guess comes with the `effort` that its own solve needed."""
     count, dim = sites.y.shape
     blocks = blocks_of(sites)
-    fewest = math.ceil(_POINTS_PER_SITE * count / (_GROUPS * CHUNK))
-    most = _MAX_SCORES / (_GROUPS * CHUNK * (count + 64) * (1 + dim / 4))
+    # The fewer the dimensions, the more a lattice gains from being plain, and from being large.
+    side, groups = 1 if dim <= 4 else 8, 8 if dim <= 7 else 16
+    fewest = math.ceil(_POINTS_PER_SITE * count / (groups * CHUNK))
+    most = _MAX_SCORES / (groups * CHUNK * (count + 64) * (1 + dim / 4))
     # The noise falls as chunks^-order.
     order = min(1.1, 0.4 + 2 / dim)
 
@@ -130,8 +135,8 @@ def match_by_sampling(
     def attempt(carry: tuple[_Iterate, Scalar, Int[Array, ""]]) -> tuple:
         at, length, steps = carry
         psi = sites.normalise(at.psi + length * at.step)
-        shifts = draw_shifts(jax.random.fold_in(key, steps), dim, _GROUPS + 1)
-        rule = lattice(jnp.round(at.chunks).astype(int), shifts[..., 1:])
+        shifts = draw_shifts(jax.random.fold_in(key, steps), dim, groups + 1)
+        rule = lattice(jnp.round(at.chunks).astype(int), shifts[..., 1:], side)
         objectives, masses, moments = _sweep(sites, psi, at.curvature, rule)
         faces, doubt = estimate_faces(sites, psi, masses.mean(axis=0), shifts[..., :1])
 
@@ -142,18 +147,19 @@ def match_by_sampling(
         gap = (halves[:, 0] @ solved[:, 1] + halves[:, 1] @ solved[:, 0]) / 4
         # The part of the step's predicted gain that is only the noise in g.
         jitter = jnp.maximum(halves.mean(axis=1) @ step / 2 - gap, 1e-300)
-        noise = jnp.std(objectives - excess @ step, ddof=1) / math.sqrt(_GROUPS)
+        noise = jnp.std(objectives - excess @ step, ddof=1) / math.sqrt(groups)
+        margin = _COVERAGE[groups] * noise
         bias = _MODEL_ERROR * (abs(gap) + jitter / 2) + doubt / 2
         chunks = rule.chunks.astype(float)
-        estimate = _Estimate(objectives.mean() - gap, noise, bias, chunks ** (2 * order))
+        estimate = _Estimate(objectives.mean() - gap, margin, bias, chunks ** (2 * order))
         moments = moments + faces.moment_change(step)
 
         # A noisy step is shortened, as a Wiener filter would. It then leaves this much bias.
         trust = jnp.clip(gap / (abs(gap) + jitter), 0.2, 1)
         budget = jnp.maximum(goal.budget(estimate.h), 1e-16)
         left = _MODEL_ERROR * (0.1 * abs(gap) + trust * jitter) / budget
-        floor = jnp.hypot(_COVERAGE * noise, _MODEL_ERROR * jitter) / budget
-        # Seven degrees of freedom give a rough figure, so it is blended with the last one.
+        floor = jnp.hypot(margin, _MODEL_ERROR * jitter) / budget
+        # So few groups give a rough figure, so it is blended with the last one.
         needed = chunks * (floor / 0.85) ** (1 / order)
         needed = jnp.where(at.needed > 0, needed**0.7 * at.needed**0.3, needed)
         # While the gap dwarfs the noise more points are wasted, and a pass can only be the last
@@ -164,7 +170,7 @@ def match_by_sampling(
         # Even at the best possible rate, some tolerances are out of reach.
         following = jnp.where(chunks * floor > 4 * most, jnp.inf, following)
 
-        objective, scatter = objectives.mean(), jnp.std(objectives, ddof=1) / math.sqrt(_GROUPS)
+        objective, scatter = objectives.mean(), jnp.std(objectives, ddof=1) / math.sqrt(groups)
         # By Stein's lemma, these are the best coefficients for the quadratic.
         curvature = jnp.sum(moments * sites.y, axis=0)
         pooled = estimate.pooled(at.estimate)

@@ -53,6 +53,20 @@ def project(y: Float[Array, "n d"], z: Samples) -> Float[Array, "n m"]:
     return sum((y[:, k, None] * z[None, k] for k in range(1, len(z))), y[:, :1] * z[:1])
 
 
+def _untagged(tags: Int[Array, " m"], total: int, count: int) -> tuple[PerSample, Owners]:
+    return _as_float(tags), jnp.minimum(tags & _mask(total), count - 1).astype(jnp.int32)
+
+
+def _blocks(y: Points, psi: PerSite, width: int) -> tuple[Array, Array, Array]:
+    """The sites, their ψ and their indices, `width` at a time."""
+    padding = (0, -len(y) % width)
+    return (
+        jnp.pad(y, (padding, (0, 0))).reshape(-1, width, y.shape[1]),
+        jnp.pad(psi, padding, constant_values=ABSENT).reshape(-1, width, 1),
+        jnp.arange(len(y) + padding[1]).reshape(-1, width, 1),
+    )
+
+
 def largest(
     scores: Callable[[Array, Array], tuple[Float[Array, "n m"], ...]], y: Points, psi: PerSite
 ) -> list[tuple[PerSample, Owners]]:
@@ -63,13 +77,8 @@ def largest(
     count, dim = y.shape
     unrolled = dim <= _UNROLLED
     width = 4 if unrolled else 64
-    padding = (0, -count % width)
-    total = count + padding[1]
-    blocks = (
-        jnp.pad(y, (padding, (0, 0))).reshape(-1, width, dim),
-        jnp.pad(psi, padding, constant_values=ABSENT).reshape(-1, width, 1),
-        jnp.arange(total).reshape(-1, width, 1),
-    )
+    blocks = _blocks(y, psi, width)
+    total = blocks[2].size
 
     def fold(best: tuple, block: tuple) -> tuple[tuple, None]:
         parts = [[x[k : k + 1] for x in block] for k in range(width)] if unrolled else [block]
@@ -83,9 +92,7 @@ def largest(
     best, _ = lax.scan(
         fold, tuple(_as_bits(jnp.zeros(s.shape[1], s.dtype)) for s in shapes), blocks
     )
-    return [
-        (_as_float(t), jnp.minimum(t & _mask(total), count - 1).astype(jnp.int32)) for t in best
-    ]
+    return [_untagged(tags, total, count) for tags in best]
 
 
 def locate(y: Points, psi: PerSite, z: Samples) -> tuple[PerSample, Owners]:
@@ -94,4 +101,30 @@ def locate(y: Points, psi: PerSite, z: Samples) -> tuple[PerSample, Owners]:
     With Σ wy = 0 and Σ wψ = 0 the maximum is never below 0, so adding 1 keeps it positive.
     """
     [(best, owner)] = largest(lambda y, psi: (project(y, z) - psi,), y, psi - 1)
+    return best - 1, owner
+
+
+def locate_in_squares(
+    y: Points, psi: PerSite, sides: Float[Array, "d side m"]
+) -> tuple[PerSample, Owners]:
+    """`locate` at `square_points(sides)`, with one addition for each score."""
+    (_, side, squares), width = sides.shape, 8
+    y_blocks, heights, indices = _blocks(y, psi - 1, width)
+    even, odd = (sides[k::2].reshape(-1, side * squares) for k in (0, 1))
+
+    def halves(y: Array, psi: Array) -> tuple[Array, Array]:
+        first, second = project(y[:, 0::2], even) - psi, project(y[:, 1::2], odd)
+        return first.reshape(width, side, 1, squares), second.reshape(width, 1, side, squares)
+
+    def fold(carry: tuple, block: tuple) -> tuple[tuple, None]:
+        # The halves come from the carry, or XLA would make them again for each score.
+        best, (first, second) = carry
+        for k in range(width):
+            best = jnp.maximum(best, _tagged(first[k] + second[k], block[0][0] + k, indices.size))
+        return (best, halves(*block[1:])), None
+
+    start = jnp.zeros((side, side, squares), int), halves(y_blocks[0], heights[0])
+    following = (jnp.roll(x, -1, axis=0) for x in (y_blocks, heights))
+    tags = lax.scan(fold, start, (indices[:, :, 0], *following))[0][0]
+    best, owner = _untagged(tags.ravel(), indices.size, len(y))
     return best - 1, owner
