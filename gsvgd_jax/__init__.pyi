@@ -34,6 +34,7 @@ from ._sensitivity import plot_sensitivity as plot_sensitivity
 from ._sensitivity import sensitivity as sensitivity
 from ._studies.draws import replicate_points as replicate_points
 from ._studies.figure import plot_rate as plot_rate
+from ._studies.folder import DamagedBlockWarning as DamagedBlockWarning
 from ._studies.pathwise import SupGradient as SupGradient
 from ._studies.pathwise import expected_sup_gradient as expected_sup_gradient
 from ._studies.pathwise import replicate_sup as replicate_sup
@@ -41,6 +42,7 @@ from ._studies.run import FailedReplicatesWarning as FailedReplicatesWarning
 from ._studies.run import study as study
 from ._studies.store import open_study as open_study
 from ._studies.summary import rate as rate
+from ._studies.summary import summary_table as summary_table
 from ._sup.api import Sup as Sup
 from ._sup.api import sup_w2_squared as sup_w2_squared
 from ._sup.curve import Curve as Curve

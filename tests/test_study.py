@@ -1,6 +1,10 @@
+import errno
+import os
 import warnings
 
+import jax
 import numpy as np
+import pandas as pd
 import pytest
 import xarray as xr
 from helpers import HERE, approx, gaussian, reference, ripples, sizes, slow, standard
@@ -137,12 +141,87 @@ def test_another_study_is_refused(tmp_path, change, named):
     assert before == {file: file.read_bytes() for file in tmp_path.iterdir()}
 
 
-def test_a_truncated_block_is_named(tmp_path):
-    gs.study(*EXAMPLE, [8], 5, out=tmp_path)
-    block = tmp_path / "N8_0-4.nc"
-    block.write_bytes(block.read_bytes()[:2000])
+@pytest.mark.parametrize("damage", ["truncated", "empty", "one flipped bit"])
+def test_a_damaged_block_is_named_and_then_repaired(tmp_path, damage):
+    whole = gs.study(*EXAMPLE, [4, 8], 5, out=tmp_path)
+    block, other = tmp_path / "N8_0-4.nc", tmp_path / "N4_0-4.nc"
+    content, written = bytearray(block.read_bytes()), other.stat().st_mtime_ns
+    content[content.index(whole.sup_w2_squared[1].to_numpy().tobytes())] ^= 1
+    block.write_bytes(content[: {"truncated": 2000, "empty": 0}.get(damage)])
     with pytest.raises(gs.InputError, match=r"N8_0-4\.nc is damaged"):
         gs.open_study(tmp_path)
+    with pytest.warns(gs.DamagedBlockWarning, match=r"N8_0-4\.damaged"):
+        xr.testing.assert_equal(gs.study(*EXAMPLE, [4, 8], 5, out=tmp_path), whole)
+    xr.testing.assert_equal(gs.open_study(tmp_path), whole)
+    assert other.stat().st_mtime_ns == written
+
+
+def test_a_full_disk_is_named_and_loses_no_stored_block(tmp_path, monkeypatch):
+    kept = gs.study(*EXAMPLE, [8], 5, out=tmp_path)
+    files = set(tmp_path.iterdir())
+
+    def full(descriptor):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    with monkeypatch.context() as patch, pytest.raises(OSError, match=r"No space.*resume"):
+        patch.setattr(os, "fsync", full)
+        gs.study(*EXAMPLE, [4, 8], 9, out=tmp_path)
+    assert set(tmp_path.iterdir()) == files
+    xr.testing.assert_equal(gs.open_study(tmp_path), kept)
+    resumed = gs.study(*EXAMPLE, [4, 8], 9, out=tmp_path)
+    xr.testing.assert_equal(resumed, gs.study(*EXAMPLE, [4, 8], 9))
+
+
+def test_a_sweep_is_its_studies_on_common_draws_with_no_new_compilation(tmp_path, caplog):
+    def start(s):
+        return gs.Gaussian([s], [[1.0]])
+
+    def sweep(values, **options):
+        options = {"sweep": {"s": values}, "out": tmp_path, **options}
+        return gs.study(gs.cosine_example, start, [4, 8], 20, **options)
+
+    sweep([0.1])
+    with jax.log_compiles():
+        data = sweep([0.3, 0.1, -0.0])
+    assert "Compiling" not in caplog.text
+    assert data.sup_w2_squared.dims == ("s", "N", "replicate")
+    alone = gs.study(gs.cosine_example(0.3), start(0.3), [4, 8], 20)
+    xr.testing.assert_equal(data.sel(s=0.3, drop=True), alone)
+    np.testing.assert_allclose(data.shape_error[0], data.shape_error[2], rtol=1e-9)
+    xr.testing.assert_equal(gs.open_study(tmp_path), data)
+    rows = pd.read_csv(tmp_path / "summary.csv")
+    assert rows[["s", "N"]].to_numpy().tolist() == [[s, n] for s in (0, 0.1, 0.3) for n in (4, 8)]
+    np.testing.assert_allclose(rows.sup_q50[4:], alone.sup_quantile.sel(level=0.5))
+
+    for change in ({"seed": 1}, {"sweep": {"other": [0.2]}}):
+        with pytest.raises(gs.InputError, match="different study"):
+            sweep([0.2], **change)
+    with pytest.raises(gs.InputError, match=r"different study.*sweeps s"):
+        gs.study(*EXAMPLE, [8], 5, out=tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("sweep", "message"),
+    [
+        ({"a": [1], "b": [2]}, "one parameter"),
+        ({"N": [1]}, "does not use"),
+        ({"../a": [1]}, "Python name"),
+        ({"a": [1, 1]}, "distinct"),
+        ({"a": [1]}, "function of a"),
+    ],
+)
+def test_a_bad_sweep_is_refused(sweep, message):
+    with pytest.raises(gs.InputError, match=message):
+        gs.study(*EXAMPLE, [8], 5, sweep=sweep)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dim", [1, 2])
+def test_the_batch_size_changes_results_only_within_their_error(dim):
+    problem = gs.cosine_example(0.1, dim), standard(dim), [16], 40
+    usual, odd = gs.study(*problem), gs.study(*problem, batch_size=7)
+    assert (abs(usual.sup_w2_squared - odd.sup_w2_squared) <= usual.error + odd.error).all()
+    np.testing.assert_allclose(usual.moment_mismatch, odd.moment_mismatch, rtol=1e-10)
 
 
 def test_a_study_of_format_1_still_opens_and_its_draws_are_unchanged():

@@ -12,8 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
+from .._control import wide_jit
 from .._flow.cloud import whiten
-from .._flow.integrate import PATH_STEPS, Outcome, solve_at, solve_path
+from .._flow.integrate import Outcome, solve_at, solve_path
 from .._flow.path import Path
 from .._gaussian import Gaussian
 from .._geometry import pack, unpack
@@ -23,9 +24,10 @@ from .._potentials.base import AbstractPotential
 from .._results import NAMES, RESULTS, blank_unless, code, first_failure, raise_if_known, succeeded
 from .._sup.bounds import Pair
 from .._sup.search import conclude, flow_settings, peak_by_solves, peak_on_line
-from .._wasserstein.engines import Method, choose_method
+from .._wasserstein.engines import Method
 from .._wasserstein.line import slice_edges, slice_moments
 from .draws import draw_cloud, replicate_keys
+from .plan import MOST_STEPS, Plan, on_cpu
 
 # The per-replicate variables of a study, in the order in which a block returns them.
 VARIABLES = {
@@ -39,49 +41,6 @@ VARIABLES = {
     "num_solves": "transport problems solved",
 }
 
-_MOST_STEPS = 8 * PATH_STEPS
-_MOST_STORED = 2**26
-
-
-# A stage is never nested in a jit, so it may set options. XLA otherwise leaves AVX-512 unused.
-_stage = eqx.filter_jit(compiler_options={"xla_cpu_prefer_vector_width": 512})  # pyright: ignore[reportCallIssue]
-
-
-class Plan(NamedTuple):
-    """Everything that a replicate's result depends on, but for its N and its index."""
-
-    potential: AbstractPotential
-    rho0: Gaussian
-    seed: int
-    rtol: float
-    method: Method | None
-
-    def method_for(self, count: int) -> Method:
-        return choose_method(self.method, count, self.rho0.dim, self.rtol)
-
-    def on_line(self, count: int) -> bool:
-        """Whether W₂² has its closed form."""
-        return self.rho0.dim == 1 and self.method_for(count) == "exact"
-
-    @property
-    def is_cheap(self) -> bool:
-        """Whether the potential's expectations take next to no time."""
-        numbers = sum(np.size(x) for x in jax.tree.leaves(self.potential) if eqx.is_array(x))
-        return numbers < 256 * self.rho0.dim and self.potential.num_levels == 1
-
-    def block_size(self, count: int) -> int:
-        """Fixed by the plan alone, since replicates that share steps differ within tolerance."""
-        if self.on_line(count):
-            return 512 if self.is_cheap and count <= 2**13 else 16
-        return 1 if self.rho0.dim > 20 else 8 if jax.default_backend() == "cpu" else 64
-
-    def step_limits(self, count: int, members: int) -> list[int]:
-        """Ever larger limits on a flow's steps. Blank storage outweighs a cheap solve."""
-        first = PATH_STEPS if not self.is_cheap else 64 if self.on_line(count) else 128
-        size = 6 * self.rho0.dim * (self.rho0.dim + 1) * (members + 1)
-        longer = [first * 8**k for k in (1, 2)]
-        return [first, *(n for n in longer if n <= _MOST_STEPS and n * size <= _MOST_STORED)]
-
 
 class _Drawn(NamedTuple):
     state: Float[Array, "d d+1"]
@@ -91,7 +50,7 @@ class _Drawn(NamedTuple):
     result: RESULTS
 
 
-@_stage
+@wide_jit
 def _draw(
     rho0: Gaussian, seed: Int[Array, ""], indices: Int[Array, " K"], count: int, on_line: bool
 ) -> _Drawn:
@@ -109,12 +68,11 @@ def _draw(
         return _Drawn(state, shape, mismatch, keys[1], result)
 
     # Few enough at once to stay in cache, however large N is.
-    return jax.lax.map(
-        one, indices, batch_size=min(len(indices), 1 << (2**14 // count).bit_length())
-    )
+    together = 1 << ((2**14 if on_cpu() else 2**24) // count).bit_length()
+    return jax.lax.map(one, indices, batch_size=min(len(indices), together))
 
 
-@_stage
+@wide_jit
 def _flow(
     potential: AbstractPotential,
     rho0: Gaussian,
@@ -135,12 +93,12 @@ def _flow(
 def _mean_field_status(
     potential: AbstractPotential, rho0: Gaussian, count: Int[Array, ""], rtol: Float[Array, ""]
 ) -> RESULTS:
-    settings = flow_settings(potential, count, rtol, _MOST_STEPS, on_line=False)
+    settings = flow_settings(potential, count, rtol, MOST_STEPS, on_line=False)
     start = pack(rho0.mean, rho0.root)[..., None]
     return solve_at(potential, start, jnp.array([jnp.inf]), settings)[1].result
 
 
-@_stage
+@wide_jit
 def _measure(
     path: Path,
     outcome: Outcome,
@@ -182,7 +140,7 @@ def run_block(
     plan: Plan, count: int, indices: np.ndarray, wanted: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """The variables (n, 8) and status codes (n,) of the `wanted` positions in a block."""
-    potential, rho0, seed, rtol, _ = plan
+    potential, rho0, seed, rtol = plan[:4]
     on_line, rtol = plan.on_line(count), dynamic(rtol)
     drawn = _draw(rho0, dynamic(seed), dynamic(indices), count, on_line)
     limits = plan.step_limits(count, len(indices))
@@ -204,7 +162,7 @@ def run_block(
         return np.concatenate([a for a, _ in alone]), np.concatenate([b for _, b in alone])
 
     options = tolerance, rtol, None if on_line else plan.method_for(count)
-    if on_line or jax.default_backend() != "cpu":
+    if on_line or not on_cpu():
         values, codes = _measure(path, outcome, drawn, None, *options)
         return np.asarray(values)[wanted], np.asarray(codes)[wanted]
     # A CPU gains nothing from vectorising solves, and would wait for the slowest in each pass.

@@ -1,19 +1,16 @@
 """`study`: the Monte Carlo estimate of E sup W₂² against N."""
 
-import collections
-import functools
-import importlib
+import contextlib
+import io
 import os
-import time
 import warnings
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+import zlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import jax
+import jax.numpy as jnp
 import numpy as np
-import threadpoolctl
 
 from .._flow.cloud import require_enough_points
 from .._gaussian import Gaussian, as_gaussian
@@ -23,63 +20,27 @@ from .._results import InputError, raise_if_known
 from .._sup.api import LEAST_RTOL
 from .._wasserstein.api import DEFAULT_RTOL
 from .._wasserstein.engines import Method
-from .blocks import Plan, run_block
 from .draws import as_seed
 from .figure import plot_rate
-from .store import read_blocks, specification, write_block
-from .summary import describe_failures, with_summary
+from .folder import Store, locked
+from .hosts import Team
+from .plan import Plan
+from .store import read_blocks, specification, stored_sweep, write_whole
+from .summary import describe_failures, summary_table
+from .sweeps import Sweep, as_sweep
 from .table import NOT_RUN, Table
+from .workers import Task, compute
 
 if TYPE_CHECKING:
     import xarray as xr
 
-FIGURE = "rate.png"
+FIGURE, SUMMARY = "rate.png", "summary.csv"
 MAX_RESULTS = 50_000_000
-_STORE_EVERY = 30.0
+MAX_BATCH = 2**16
 
 
 class FailedReplicatesWarning(UserWarning):
     """Some replicates of a study failed, and its statistics leave them out."""
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-@functools.cache
-def _blas() -> threadpoolctl.ThreadpoolController:
-    # JAX takes its LAPACK from SciPy, and a controller sees only what is loaded already.
-    importlib.import_module("scipy.linalg")
-    return threadpoolctl.ThreadpoolController()
-
-
-def _results(plan: Plan, table: Table) -> Iterator[tuple[int, np.ndarray, np.ndarray, np.ndarray]]:
-    """Compute what `table` lacks, in order, with a block on each core and few waiting."""
-    x64 = jax.config.read("jax_enable_x64")
-
-    def compute(size: int, indices: np.ndarray, wanted: np.ndarray) -> tuple:
-        # A caller's `jax.enable_x64` block holds only in the caller's own thread.
-        with jax.enable_x64(x64):
-            return size, indices[wanted], *run_block(plan, size, indices, wanted)
-
-    workers, waiting = _cores(), collections.deque()
-    pool = ThreadPoolExecutor(workers)
-    # Each worker calls LAPACK, whose own threads would spin on the cores that the others need.
-    limit = _blas().limit(limits=1, user_api="blas")
-    try:
-        for size, status in zip(table.sizes, table.status, strict=True):
-            width = plan.block_size(size)
-            for first in range(0, len(status), width):
-                wanted = np.flatnonzero(status[first : first + width] == NOT_RUN)
-                if len(wanted):
-                    waiting.append(pool.submit(compute, size, first + np.arange(width), wanted))
-                if len(waiting) > 2 * workers:
-                    yield waiting.popleft().result()
-        while waiting:
-            yield waiting.popleft().result()
-    finally:
-        pool.shutdown(cancel_futures=True)
-        limit.restore_original_limits()
 
 
 def _as_sizes(sizes: Sequence[int], plan: Plan) -> list[int]:
@@ -94,9 +55,90 @@ def _as_sizes(sizes: Sequence[int], plan: Plan) -> list[int]:
     return sorted(counts)
 
 
+def _problem(
+    V: object, rho0: object, sweep: Sweep, value: float
+) -> tuple[AbstractPotential, Gaussian]:
+    """The potential and the start at one value of a sweep, checked."""
+    if sweep.name is not None:
+        varies = [callable(x) and not isinstance(x, AbstractPotential) for x in (V, rho0)]
+        if not any(varies):
+            raise InputError(f"To sweep, give `V` or `rho0` as a function of {sweep.name}.")
+        V, rho0 = (
+            x(jnp.asarray(value)) if f else x for x, f in zip((V, rho0), varies, strict=True)
+        )  # pyright: ignore[reportCallIssue]
+    potential = as_potential(V)
+    start = as_gaussian(rho0, "rho0", potential.dim)
+    raise_if_known(check_potential(potential), "The potential: ")
+    raise_if_known(start.check(), "rho0: ")
+    return potential, start
+
+
+def _require_one_study(root: Path, sweep: Sweep, attrs_at: Callable[[float], dict]) -> None:
+    """Refuse a folder with another sweep, or whose other values come from another study."""
+    if (stored := stored_sweep(root)) is None:
+        return
+    if stored.name != sweep.name:
+        held = "has no sweep" if stored.name is None else f"sweeps {stored.name}"
+        raise InputError(
+            f"{root} holds a different study, which {held}. Give each study its own folder."
+        )
+    for value, folder in zip(stored.values, stored.folders(root), strict=True):
+        if sweep.name is not None and value not in sweep.values:
+            next(read_blocks(folder, attrs_at(value), damaged=[]), None)
+
+
+def _tasks(plans: list[Plan], tables: list[Table], team: Team) -> Iterator[Task]:
+    """This process's share of the blocks that `tables` lack."""
+    turn = 0
+    for row, size in enumerate(tables[0].sizes):
+        for part, (plan, table) in enumerate(zip(plans, tables, strict=True)):
+            width = plan.block_size(size)
+            for first in range(0, table.status.shape[1], width):
+                turn += 1
+                wanted = np.flatnonzero(table.status[row, first : first + width] == NOT_RUN)
+                if turn % team.size == team.rank and len(wanted):
+                    yield Task(part, size, first + np.arange(width), wanted)
+
+
+def _digest(plans: list[Plan], attrs: list[dict], table: Table) -> np.ndarray:
+    """Two numbers on which the processes of one study agree."""
+    counts = [(plan[2:5], [plan.block_size(size) for size in table.sizes]) for plan in plans]
+    prints = np.nan_to_num([each["potential_fingerprint"] for each in attrs])
+    text = repr((counts, table.sizes, table.status.shape))
+    return np.array([zlib.crc32(text.encode()), np.abs(np.arcsinh(prints)).sum()])
+
+
+def _fill(
+    plans: list[Plan], tables: list[Table], team: Team, store: Store | None, progress: bool
+) -> None:
+    """Compute what `tables` lack, and store it as it comes."""
+    from tqdm.auto import tqdm
+
+    if team.size > 1:
+        stored = (table.finished(part) for part, table in enumerate(tables) if team.rank == 0)
+        for results in team.pooled(stored):
+            for part, *found in results:
+                tables[part].record(*found)  # pyright: ignore[reportArgumentType]
+    total = len(tables) * tables[0].status.size
+    done = sum(int((table.status != NOT_RUN).sum()) for table in tables)
+    bar = tqdm(total=total, initial=done, unit=" replicates", disable=not progress or team.rank > 0)
+    with bar, contextlib.closing(compute(plans, _tasks(plans, tables, team))) as own:
+        try:
+            for results in team.pooled(own):
+                for part, size, indices, values, status in results:
+                    tables[part].record(size, indices, values, status)
+                    bar.set_description(f"N = {size}", refresh=False)
+                    bar.update(len(indices))
+                if store is not None:
+                    store.note(results)
+        finally:
+            if store is not None:
+                store.save()
+
+
 def study(
-    V: AbstractPotential,
-    rho0: Gaussian,
+    V: AbstractPotential | Callable[[float], AbstractPotential],
+    rho0: Gaussian | Callable[[float], Gaussian],
     sizes: Sequence[int] = (8, 64, 512),
     replicates: int = 1000,
     seed: int = 0,
@@ -104,6 +146,8 @@ def study(
     *,
     rtol: float = DEFAULT_RTOL,
     method: Method | None = None,
+    sweep: Mapping[str, Sequence[float]] | None = None,
+    batch_size: int | None = None,
     progress: bool = False,
     title: str | None = None,
 ) -> "xr.Dataset":
@@ -118,53 +162,46 @@ def study(
     A failed replicate is NaN, is counted, and raises a warning. With `out`, results are stored in
     that folder as they come, with the figure under `title`; the same call resumes or extends them.
 
+    `sweep={"name": values}` adds that dimension, with the same random numbers for every value.
+    `V` or `rho0`, or both, is then a function of the value. The study uses every local device, and
+    every process of `jax.distributed`; `batch_size` overrides how many replicates run together.
+
     >>> data = gs.study(gs.cosine_example(0.1), gs.Gaussian([0.0], [[1.0]]), [8, 64], 500)
     >>> data.sup_w2_squared.shape, round(float(data.slope), 1)
     ((2, 500), -0.9)
     """
-    from tqdm.auto import tqdm
+    swept, seed, rtol = as_sweep(sweep), as_seed(seed), as_tolerance(rtol, least=LEAST_RTOL)
+    if batch_size is not None and (batch_size := as_count(batch_size, "batch_size")) > MAX_BATCH:
+        raise InputError(f"`batch_size` is limited to {MAX_BATCH:,}, but it is {batch_size:,}.")
 
-    rho0 = as_gaussian(rho0, "rho0", as_potential(V).dim)
-    raise_if_known(check_potential(V), "The potential: ")
-    raise_if_known(rho0.check(), "rho0: ")
-    plan = Plan(V, rho0, as_seed(seed), as_tolerance(rtol, least=LEAST_RTOL), method)
-    sizes, replicates = _as_sizes(sizes, plan), as_count(replicates, "replicates")
-    if len(sizes) * replicates > MAX_RESULTS:
-        raise InputError(f"A study is limited to {MAX_RESULTS:,} replicates over all its sizes.")
-    table, attrs = Table(sizes, replicates), specification(plan)
-    folder = None if out is None else Path(out)
-    if folder is not None:
-        folder.mkdir(parents=True, exist_ok=True)
-        for block in read_blocks(folder, attrs):
-            table.absorb(block)
+    def plan_at(value: float) -> Plan:
+        return Plan(*_problem(V, rho0, swept, value), seed, rtol, method, batch_size)
 
-    unsaved: dict[int, list[np.ndarray]] = {}
+    team = Team()
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(team.together())
+        plans = list(map(plan_at, swept.values))
+        if len({plan.rho0.dim for plan in plans}) > 1:
+            raise InputError(f"The dimension must not change with {swept.name}.")
+        sizes, replicates = _as_sizes(sizes, plans[0]), as_count(replicates, "replicates")
+        if len(plans) * len(sizes) * replicates > MAX_RESULTS:
+            raise InputError(f"A study is limited to {MAX_RESULTS:,} replicates in all.")
+        tables = [Table(sizes, replicates) for _ in plans]
+        attrs = [specification(plan, title) for plan in plans]
+        team.require_same(_digest(plans, attrs, tables[0]))
 
-    def save() -> None:
-        while folder is not None and unsaved:
-            size, indices = unsaved.popitem()
-            write_block(folder, table.to_dataset(attrs, size, np.concatenate(indices)))
+        root, store = None if out is None or team.rank > 0 else Path(out), None
+        if root is not None:
+            stack.enter_context(locked(root))
+            _require_one_study(root, swept, lambda value: specification(plan_at(value), title))
+            store = Store(swept.folders(root), attrs, tables)
+        _fill(plans, tables, team, store, progress)
 
-    done, saved_at = int((table.status != NOT_RUN).sum()), time.monotonic()
-    with tqdm(
-        total=table.status.size, initial=done, unit=" replicates", disable=not progress
-    ) as bar:
-        try:
-            for size, indices, values, status in _results(plan, table):
-                table.record(size, indices, values, status)
-                bar.set_description(f"N = {size}", refresh=False)
-                bar.update(len(indices))
-                if folder is not None:
-                    unsaved.setdefault(size, []).append(indices)
-                if indices[-1] == replicates - 1 or time.monotonic() > saved_at + _STORE_EVERY:
-                    save()
-                    saved_at = time.monotonic()
-        finally:
-            save()
-
-    data = with_summary(table.to_dataset(attrs))
-    if folder is not None:
-        plot_rate(data, title).savefig(folder / FIGURE)
+        data = swept.join(tables, attrs)
+        if root is not None:
+            plot_rate(data, title).savefig(figure := io.BytesIO(), format="png")
+            write_whole(root / FIGURE, figure.getvalue())
+            write_whole(root / SUMMARY, summary_table(data).to_csv().encode())
     if failures := describe_failures(data):
         warnings.warn(failures, FailedReplicatesWarning, stacklevel=2)
     return data

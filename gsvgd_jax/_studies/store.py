@@ -1,6 +1,8 @@
 """A study on disk: a folder of netCDF files, each a finished block of one N."""
 
+import contextlib
 import functools
+import io
 import os
 import uuid
 from collections.abc import Iterator
@@ -16,14 +18,15 @@ from jaxtyping import Array, Float
 from .._gaussian import Gaussian
 from .._potentials.base import AbstractPotential
 from .._results import InputError
-from .blocks import Plan
-from .summary import with_summary
+from .plan import Plan
+from .sweeps import NO_SWEEP, Sweep
 from .table import Table
 
 if TYPE_CHECKING:
     import xarray as xr
 
 FORMAT_VERSION = 1
+PARTIAL = ".partial"
 _PATTERN = "N*_*.nc"
 # Blocks belong to one study if they agree on these.
 _IDENTITY = ("dim", "seed", "rtol", "method", "start_mean", "start_cov", "potential_fingerprint")
@@ -37,7 +40,7 @@ def _fingerprint(potential: AbstractPotential, rho0: Gaussian) -> Float[Array, "
     return jax.lax.map(potential, rho0.from_standard(jax.numpy.asarray(points)))
 
 
-def specification(plan: Plan) -> dict:
+def specification(plan: Plan, title: str | None) -> dict:
     """The attributes of a study."""
     return {
         "format_version": FORMAT_VERSION,
@@ -49,6 +52,7 @@ def specification(plan: Plan) -> dict:
         "start_cov": np.asarray(plan.rho0.cov).ravel(),
         "potential": type(plan.potential).__name__,
         "potential_fingerprint": np.asarray(_fingerprint(plan.potential, plan.rho0)),
+        "title": title or "",
         "versions": _versions(),
     }
 
@@ -65,17 +69,27 @@ def _same(a: object, b: object) -> bool:
     return np.allclose(x, y, rtol=1e-11, atol=0, equal_nan=True)
 
 
-def read_blocks(folder: Path, expected: dict | None = None) -> Iterator["xr.Dataset"]:
-    """The blocks in `folder`, which must all be of the `expected` study, or of the first one's."""
+def read_blocks(
+    folder: Path, expected: dict | None = None, damaged: list[Path] | None = None
+) -> Iterator["xr.Dataset"]:
+    """The blocks in `folder`, which must all be of the `expected` study, or of the first one's.
+
+    A file that cannot be read is an error, unless there is a list of `damaged` ones to add it to.
+    """
     import xarray as xr
 
     for file in sorted(folder.glob(_PATTERN)):
+        # A file that may not be read is not a damaged one.
+        content = file.read_bytes()
         try:
-            block = xr.load_dataset(file, engine="h5netcdf")
-        except (OSError, ValueError, KeyError) as error:
-            raise InputError(
-                f"{file} is damaged ({error}). Remove it and run the study again to redo its part."
-            ) from None
+            block = xr.load_dataset(io.BytesIO(content), engine="h5netcdf")
+        except (OSError, ValueError, KeyError, RuntimeError) as error:
+            if damaged is None:
+                raise InputError(
+                    f"{file} is damaged ({error}). Run the study again to redo its part."
+                ) from None
+            damaged.append(file)
+            continue
         version = block.attrs.get("format_version")
         if version != FORMAT_VERSION:
             raise InputError(
@@ -90,19 +104,44 @@ def read_blocks(folder: Path, expected: dict | None = None) -> Iterator["xr.Data
         yield block
 
 
-def write_block(folder: Path, block: "xr.Dataset") -> None:
-    """Store a block, which appears whole or not at all."""
-    indices = block["replicate"].to_numpy()
-    name = f"N{block['N'].item()}_{indices[0]}-{indices[-1]}.nc"
-    partial = folder / f".{uuid.uuid4().hex}.partial"
+def write_whole(file: Path, content: bytes | memoryview) -> None:
+    """Write a file that appears whole or not at all."""
+    partial = file.with_name(f".{uuid.uuid4().hex}{PARTIAL}")
     try:
+        file.parent.mkdir(exist_ok=True)
         with partial.open("wb") as stream:
-            stream.write(block.to_netcdf(engine="h5netcdf"))
+            stream.write(content)
             stream.flush()
             os.fsync(stream.fileno())
-        partial.replace(folder / name)
+        partial.replace(file)
+    except OSError as error:
+        advice = "What was stored before is kept; mend this, and run again to resume"
+        raise OSError(error.errno, f"Cannot store {file}: {error.strerror}. {advice}.") from None
     finally:
         partial.unlink(missing_ok=True)
+
+
+def write_block(folder: Path, block: "xr.Dataset") -> None:
+    """Store a block, with a checksum on each variable."""
+    indices = block["replicate"].to_numpy()
+    encoding = {name: {"fletcher32": True} for name in block.variables}
+    content = block.to_netcdf(engine="h5netcdf", encoding=encoding)
+    write_whole(folder / f"N{block['N'].item()}_{indices[0]}-{indices[-1]}.nc", content)
+
+
+def stored_sweep(root: Path) -> Sweep | None:
+    """The sweep that has blocks under `root`: `NO_SWEEP` for a plain study, and None if none."""
+    if any(root.glob(_PATTERN)):
+        return NO_SWEEP
+    found: dict[str, set[float]] = {}
+    for file in root.glob(f"*=*/{_PATTERN}"):
+        name, _, value = file.parent.name.partition("=")
+        with contextlib.suppress(ValueError):
+            number = float(value)
+            found.setdefault(name, set()).add(number)
+    if len(found) > 1:
+        raise InputError(f"{root} holds sweeps over several parameters; give each its own folder.")
+    return next((Sweep(name, sorted(values)) for name, values in found.items()), None)
 
 
 def open_study(path: str | os.PathLike) -> "xr.Dataset":
@@ -115,11 +154,14 @@ def open_study(path: str | os.PathLike) -> "xr.Dataset":
     >>> int(gs.open_study("runs/a").completed.sel(N=8))
     10
     """
-    blocks = list(read_blocks(Path(path)))
-    if not blocks:
+    if (sweep := stored_sweep(Path(path))) is None:
         raise InputError(f"{path} is not a folder that holds a study: it has no {_PATTERN} file.")
+    parts = [list(read_blocks(folder)) for folder in sweep.folders(Path(path))]
+    blocks = [block for part in parts for block in part]
     sizes = sorted({int(block["N"].item()) for block in blocks})
-    table = Table(sizes, 1 + max(int(block["replicate"].max()) for block in blocks))
-    for block in blocks:
-        table.absorb(block)
-    return with_summary(table.to_dataset(blocks[0].attrs))
+    replicates = 1 + max(int(block["replicate"].max()) for block in blocks)
+    tables = [Table(sizes, replicates) for _ in parts]
+    for table, part in zip(tables, parts, strict=True):
+        for block in part:
+            table.absorb(block)
+    return sweep.join(tables, [part[0].attrs for part in parts])

@@ -8,6 +8,7 @@ import numpy as np
 from .._results import NAMES, RESULTS
 
 if TYPE_CHECKING:
+    import pandas as pd
     import xarray as xr
 
 QUANTILES = (0.05, 0.25, 0.5, 0.75, 0.95, 0.99)
@@ -69,6 +70,19 @@ def with_summary(data: "xr.Dataset") -> "xr.Dataset":
         slope_high=described((), slope + half, "upper end of the slope's 95% interval"),
         rate_slope=described((), rate_slope, "the same slope for r_d(N)"),
     )
+
+
+def summary_table(data: "xr.Dataset") -> "pd.DataFrame":
+    """A study's summary as a data frame, with a row for each N and each value of a sweep.
+
+    >>> data = gs.study(gs.cosine_example(0.1), gs.Gaussian([0.0], [[1.0]]), [8, 64], 100)
+    >>> gs.summary_table(data).to_csv("summary.csv")
+    """
+    quantiles = {f"sup_q{100 * q:02.0f}": data["sup_quantile"].sel(level=q) for q in QUANTILES}
+    columns = data.assign({name: x.drop_vars("level") for name, x in quantiles.items()})
+    names = ["sup_mean", "sup_standard_error", *quantiles, "rate", "ratio", "completed", "failed"]
+    names += ["slope", "slope_low", "slope_high"]
+    return columns[names].to_dataframe(data["sup_mean"].dims)
 
 
 def describe_failures(data: "xr.Dataset") -> str:

@@ -1,7 +1,7 @@
 """A study's results as plain arrays, while it runs, and as a dataset."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -13,6 +13,19 @@ if TYPE_CHECKING:
 
 NOT_RUN = -1
 _MEANINGS = ("not_run", *NAMES)
+
+
+class Results(NamedTuple):
+    """The `values` (n, variables) and `status` (n,) of some replicates of one size.
+
+    `part` is the position of their value in a sweep, and 0 in a plain study.
+    """
+
+    part: int
+    size: int
+    indices: np.ndarray
+    values: np.ndarray
+    status: np.ndarray
 
 
 class Table:
@@ -29,6 +42,13 @@ class Table:
         """Enter the results of some replicates."""
         row = self.sizes.index(size)
         self.values[row, indices], self.status[row, indices] = values, status
+
+    def finished(self, part: int) -> list[Results]:
+        """Every result that has been entered."""
+        return [
+            Results(part, size, ran := np.flatnonzero(status != NOT_RUN), values[ran], status[ran])
+            for size, values, status in zip(self.sizes, self.values, self.status, strict=True)
+        ]
 
     def absorb(self, block: "xr.Dataset") -> None:
         """Enter what a stored block holds of this table's sizes and replicates."""

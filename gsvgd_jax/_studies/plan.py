@@ -1,0 +1,93 @@
+"""What a study's replicates depend on, and how many of them run together."""
+
+import functools
+import os
+from typing import NamedTuple
+
+import equinox as eqx
+import jax
+import numpy as np
+import psutil
+
+from .._flow.integrate import PATH_STEPS
+from .._gaussian import Gaussian
+from .._potentials.base import AbstractPotential
+from .._wasserstein.engines import Method, choose_method
+
+MOST_STEPS = 8 * PATH_STEPS
+_MOST_STORED = 2**26
+
+
+def on_cpu() -> bool:
+    return jax.default_backend() == "cpu"
+
+
+def workers_per_device() -> int:
+    """A thread for each core; on an accelerator, one to launch a block while another's runs."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return -(-(cores or 1) // jax.local_device_count()) if on_cpu() else 2
+
+
+@functools.cache
+def memory_per_worker() -> int:
+    """Bytes, from a device's whole memory: what is free would differ when a study resumes."""
+    if stats := jax.local_devices()[0].memory_stats():
+        return stats["bytes_limit"] // (2 * workers_per_device())
+    return psutil.virtual_memory().total // (2 * workers_per_device() * jax.local_device_count())
+
+
+class Plan(NamedTuple):
+    """Everything that a replicate's result depends on, but for its N and its index."""
+
+    potential: AbstractPotential
+    rho0: Gaussian
+    seed: int
+    rtol: float
+    method: Method | None
+    batch_size: int | None = None
+
+    def method_for(self, count: int) -> Method:
+        return choose_method(self.method, count, self.rho0.dim, self.rtol)
+
+    def on_line(self, count: int) -> bool:
+        """Whether W₂² has its closed form."""
+        return self.rho0.dim == 1 and self.method_for(count) == "exact"
+
+    @property
+    def _numbers(self) -> int:
+        return sum(np.size(x) for x in jax.tree.leaves(self.potential) if eqx.is_array(x))
+
+    @property
+    def is_cheap(self) -> bool:
+        """Whether the potential's expectations take next to no time."""
+        return self._numbers < 256 * self.rho0.dim and self.potential.num_levels == 1
+
+    def _footprint(self, count: int) -> int:
+        """About the bytes that a replicate needs: its path, its five stages, and its transport."""
+        dim = self.rho0.dim
+        path = 4 * 6 * dim * (dim + 1) * self.step_limits(count, 0)[0]
+        solves = 0 if on_cpu() else 200 * (dim + 2) * count + 3 * min(count, 600) ** 2
+        return 8 * (
+            path + 20 * self._numbers + (0 if self.on_line(count) else solves + dim * count)
+        )
+
+    def block_size(self, count: int) -> int:
+        """Independent of how many replicates there are: those that share steps round together."""
+        if self.batch_size is not None:
+            return self.batch_size
+        if self.on_line(count):
+            best = 512 if self.is_cheap and count <= 2**13 else 16
+        else:
+            best = 1 if self.rho0.dim > 20 else 8
+        # A CPU wants its block in cache, and an accelerator wants it wide.
+        best = best if on_cpu() else 32 * best
+        return min(
+            best, 1 << max((memory_per_worker() // self._footprint(count)).bit_length() - 1, 0)
+        )
+
+    def step_limits(self, count: int, members: int) -> list[int]:
+        """Ever larger limits on a flow's steps. Blank storage outweighs a cheap solve."""
+        first = PATH_STEPS if not self.is_cheap else 64 if self.on_line(count) else 128
+        size = 6 * self.rho0.dim * (self.rho0.dim + 1) * (members + 1)
+        longer = [first * 8**k for k in (1, 2)]
+        return [first, *(n for n in longer if n <= MOST_STEPS and n * size <= _MOST_STORED)]
