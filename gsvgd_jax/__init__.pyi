@@ -1,5 +1,5 @@
-from ._fit import Fit as Fit
-from ._fit import fit as fit
+from ._fit.api import fit as fit
+from ._fit.result import Fit as Fit
 from ._flow.api import Flow as Flow
 from ._flow.api import solve_moments as solve_moments
 from ._flow.api import solve_particles as solve_particles
@@ -12,6 +12,10 @@ from ._geometry import SteinMobility as SteinMobility
 from ._geometry import energy as energy
 from ._geometry import expectations as expectations
 from ._geometry import moments as moments
+from ._models.densities import from_logdensity as from_logdensity
+from ._models.formulas import from_formula as from_formula
+from ._models.intervals import plot_intervals as plot_intervals
+from ._models.with_numpyro import from_numpyro as from_numpyro
 from ._operators import energy_gradient as energy_gradient
 from ._operators import energy_hessian as energy_hessian
 from ._operators import flow_field as flow_field

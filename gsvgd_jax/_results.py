@@ -52,17 +52,34 @@ class RESULTS(eqx.Enumeration):
         "solve_particles."
     )
     quadrature_inaccurate = (
-        "The finest quadrature rule cannot integrate this FunctionPotential to the accuracy asked "
+        "The finest quadrature rule cannot integrate this potential to the accuracy asked "
         "for. Loosen `rtol`, use a narrower start, or use a potential with exact moments."
     )
     fit_unbounded = "The energy has no minimum: exp(-V) is improper, or V is not bounded below."
-    fit_not_converged = "The search for the optimal Gaussian did not converge."
+    fit_not_converged = (
+        "The search for the optimal Gaussian did not converge within `max_steps`. With "
+        "`throw=False`, `.last` holds its last iterate, and can be the next `start`."
+    )
     transport_not_converged = "The transport solver did not converge for this cloud."
     transport_too_costly = (
         "Sampling cannot reach this `rtol` within its budget of points. Loosen `rtol`; exact "
         "values exist only for d <= 3."
     )
     sup_not_converged = "The search over time did not reach `rtol`. Loosen it."
+    fit_no_start = (
+        "V or its gradient is NaN or infinite at every start that was tried. Check the model's "
+        "data for NaN, or pass a `start` where the density is positive."
+    )
+    fit_off_support = (
+        "The search for the optimal Gaussian met a region where V or its gradient is not finite. "
+        "A Gaussian has mass everywhere, so write a constrained parameter on an unconstrained "
+        "scale, as `from_numpyro` does. With `throw=False`, `.last` holds the last iterate."
+    )
+    fit_stalled = (
+        "The search for the optimal Gaussian did not converge: no step lowers the energy. V may "
+        "have jumps, a wrong gradient or too much rounding error. With `throw=False`, `.last` "
+        "holds the last iterate."
+    )
 
 
 # A stored study records a status by name, so the order here is free to change.

@@ -8,7 +8,7 @@ LAYERS = [
     ["_inputs", "_linalg", "_control"],
     ["_gaussian"],
     ["_potentials", "_wasserstein"],
-    ["_geometry"],
+    ["_geometry", "_models"],
     ["_fit", "_operators"],
     ["_flow", "_sensitivity"],
     ["_sup"],

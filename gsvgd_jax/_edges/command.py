@@ -16,9 +16,14 @@ def _add_target(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("the target").add_argument
     add("target", nargs="?", help="a CSV file, or model.py:name (default: Example 9.1)")
     add("--formula", help='the model for a CSV file, such as "y ~ dose + age"')
-    add("--family", choices=("logistic", "poisson", "linear"), help="default: logistic")
+    families = ("logistic", "binomial", "probit", "poisson", "linear")
+    add("--family", choices=families, help="default: logistic")
     add("--prior-scale", type=float, metavar="SD", help="of each coefficient (default: 5)")
     add("--noise-scale", type=float, metavar="SD", help="of the linear family's noise")
+    add("--trials", metavar="COLUMN", help="of which the response counts the successes")
+    add("--offset", metavar="COLUMN", help="added to each row's linear predictor")
+    add("--exposure", metavar="COLUMN", help="whose log is added to each row's linear predictor")
+    add("--weights", metavar="COLUMN", help="multiplies each row's log likelihood")
     add("--dim", type=int, help="the dimension of the example (default: 1), or of a plain function")
     add("--epsilon", type=float, help="the ripple of the example (default: 0.1)")
 
@@ -43,6 +48,8 @@ def _parser() -> argparse.ArgumentParser:
     about = "find the Gaussian nearest to the target in reverse KL"
     fit = commands.add_parser("fit", help=about, description=about)
     _add_target(fit)
+    fit.add_argument("--khat", action="store_true", help="measure the fit by PSIS (needs ArviZ)")
+    fit.add_argument("--out", type=Path, metavar="FOLDER", help="for fit.json and intervals.png")
     fit.add_argument("--json", action="store_true", help="print names, mean and cov as JSON")
     return parser
 
@@ -53,7 +60,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         return _run(args)
     except KeyboardInterrupt:
-        kept = " Run the same command to resume." if getattr(args, "out", None) else ""
+        kept = " Run the same command to resume." if args.command == "study" and args.out else ""
         print(f"\ngsvgd: interrupted.{kept}", file=sys.stderr)
         return 130
 

@@ -1,6 +1,7 @@
 """What the subcommands do and print."""
 
 import argparse
+import importlib.util
 import itertools
 import json
 import sys
@@ -10,15 +11,18 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from .._fit import fit
+from .._fit import Fit, fit
+from .._models.intervals import plot_intervals
 from .._potentials.cosine import CosineSum
 from .._potentials.quadratic import Quadratic
+from .._results import InputError
 from .._studies.figure import plot_rate
 from .._studies.run import FIGURE, FailedReplicatesWarning, study
-from .._studies.summary import NORMAL_975, describe_failures
+from .._studies.summary import describe_failures
 from .targets import load_start, load_target
 
 if TYPE_CHECKING:
+    import pandas as pd
     import xarray as xr
 
 
@@ -56,9 +60,9 @@ def _study_table(data: "xr.Dataset") -> str:
     return _columns(table) + (fitted if np.isfinite(slope) else "")
 
 
-def _unused_figure_path() -> Path:
-    numbered = (f"gsvgd-study-{k}.png" for k in itertools.count(2))
-    names = itertools.chain(["gsvgd-study.png"], numbered)
+def _unused_figure_path(command: str) -> Path:
+    numbered = (f"gsvgd-{command}-{k}.png" for k in itertools.count(2))
+    names = itertools.chain([f"gsvgd-{command}.png"], numbered)
     return next(Path(name) for name in names if not Path(name).exists())
 
 
@@ -88,7 +92,7 @@ def run_study(args: argparse.Namespace) -> int:
         )
     print(f"\n{_study_table(data)}\n")
     if args.out is None:
-        plot_rate(data, title).savefig(figure := _unused_figure_path())
+        plot_rate(data, title).savefig(figure := _unused_figure_path("study"))
     else:
         figure = args.out / FIGURE
         print(f"Results: {args.out.resolve()}")
@@ -98,22 +102,45 @@ def run_study(args: argparse.Namespace) -> int:
     return 3 if failures else 0
 
 
-def run_fit(args: argparse.Namespace) -> int:
-    """`gsvgd fit`."""
-    potential, title, names = load_target(args)
-    found = fit(potential)
-    mean, cov = np.asarray(found.gaussian.mean), np.asarray(found.gaussian.cov)
-    if args.json:
-        extras = {k: float(getattr(found, k)) for k in ("energy", "residual", "quadrature_error")}
-        print(json.dumps({"names": names, "mean": mean.tolist(), "cov": cov.tolist(), **extras}))
-        return 0
-    sd = np.sqrt(np.diag(cov))
-    numbers = {
-        "mean": mean,
-        "sd": sd,
-        "2.5%": mean - NORMAL_975 * sd,
-        "97.5%": mean + NORMAL_975 * sd,
+def _fit_json(found: Fit, summary: "pd.DataFrame") -> str:
+    scalars = ["energy", "elbo", "residual", "quadrature_error", "num_steps"]
+    record = {
+        "names": found.names,
+        "mean": found.gaussian.mean.tolist(),
+        "cov": found.gaussian.cov.tolist(),
+        **{name: getattr(found, name).item() for name in scalars},
+        "summary": {name: row.to_dict() for name, row in summary.iterrows()},
     }
-    table = {"": names} | {name: _formatted(values, "#.5g") for name, values in numbers.items()}
-    print(f"{title}\n\n{_columns(table)}")
+    if found.khat is not None:
+        record["khat"] = found.khat.item() if np.isfinite(found.khat) else None
+    return json.dumps(record)
+
+
+def _fit_table(found: Fit, summary: "pd.DataFrame") -> str:
+    numbers = {str(name): _formatted(values, "#.5g") for name, values in summary.items()}
+    facts = f"ELBO {found.elbo:.3f}; residual {found.residual:.1e} after {found.num_steps} passes"
+    if found.quadrature_error > 0:
+        facts += f"; quadrature error {found.quadrature_error:.1e}"
+    if found.khat is not None:
+        verdict = "a good fit" if found.khat < 0.7 else "the Gaussian misses the target's tails"
+        facts += f".\nPSIS k-hat {found.khat:.2f}: {verdict}"
+    return f"{_columns({'': list(summary.index)} | numbers)}\n\n{facts}."
+
+
+def run_fit(args: argparse.Namespace) -> int:
+    """`gsvgd fit`. With --json, nothing else is printed, and only --out writes files."""
+    potential, title, _ = load_target(args)
+    if args.khat and importlib.util.find_spec("arviz") is None:
+        raise InputError("--khat needs ArviZ. Install it with: pip install 'gsvgd_jax[arviz]'")
+    if args.out is not None:
+        args.out.mkdir(parents=True, exist_ok=True)
+    found = fit(potential, khat=args.khat)
+    summary = found.summary()
+    print(_fit_json(found, summary) if args.json else f"{title}\n\n{_fit_table(found, summary)}")
+    if args.out is not None:
+        (args.out / "fit.json").write_text(_fit_json(found, summary) + "\n", encoding="utf-8")
+    if args.out is not None or not args.json:
+        figure = _unused_figure_path("fit") if args.out is None else args.out / "intervals.png"
+        plot_intervals(summary, title).savefig(figure)
+        print(f"Figure: {figure.resolve()}", file=sys.stderr if args.json else sys.stdout)
     return 0

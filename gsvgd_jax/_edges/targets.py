@@ -7,20 +7,19 @@ import traceback
 from pathlib import Path
 from typing import NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
 
 from .._gaussian import Gaussian
+from .._models.formulas import ROW_OPTIONS, from_formula
 from .._potentials.base import AbstractPotential
 from .._potentials.cosine import cosine_example
-from .._potentials.families import FAMILIES
 from .._potentials.function import FunctionPotential
-from .._potentials.glm import GLM
+from .._potentials.layout import numbered
 from .._results import InputError
 
 _OPTIONS = {
     "the example": {"dim", "epsilon"},
-    "a table": {"formula", "family", "prior_scale", "noise_scale"},
+    "a table": {"formula", "family", "prior_scale", "noise_scale", *ROW_OPTIONS},
     "a Python file": {"dim"},
 }
 
@@ -33,30 +32,24 @@ class Target(NamedTuple):
     names: list[str]
 
 
-def _numbered(potential: AbstractPotential, title: str) -> Target:
-    names = [f"x{k}" for k in range(potential.dim)]
+def _described(potential: AbstractPotential, title: str) -> Target:
+    names = list((potential.layout or numbered(potential.dim)).names)
     return Target(potential, f"{title}, d = {potential.dim}", names)
 
 
 def _from_table(path: Path, args: argparse.Namespace) -> Target:
-    from .tables import read_design
-
     if args.formula is None:
         raise InputError('A table needs --formula, such as --formula "y ~ dose".')
-    name = args.family or "logistic"
-    if (name == "linear") != (args.noise_scale is not None):
+    family = args.family or "logistic"
+    if (family == "linear") != (args.noise_scale is not None):
         raise InputError("--family linear needs --noise-scale, and no other family takes it.")
-    names, features, response = read_design(path, args.formula)
-    family = FAMILIES[name]
-    for row in response.index[~np.asarray(family.accepts(jnp.asarray(response.to_numpy())))][:1]:
-        raise InputError(
-            f"{path}, row {row}, column {response.name!r}: the response is {response[row]:g}, but "
-            f"the {name} family needs {family.responses}. Choose another with --family."
-        )
-    prior_scale = 5.0 if args.prior_scale is None else args.prior_scale
-    potential = GLM(features, response, name, prior_scale, noise_scale=args.noise_scale)
-    title = f"{path.name}: {args.formula} ({name}, {len(response)} rows), d = {len(names)}"
-    return Target(potential, title, names)
+    if family == "binomial" and args.trials is None:
+        raise InputError("--family binomial needs --trials, the column with each row's trials.")
+    given = {name: getattr(args, name) for name in _OPTIONS["a table"] - {"formula", "family"}}
+    options = {name: value for name, value in given.items() if value is not None}
+    potential = from_formula(args.formula, path, family, **options)
+    title = f"{path.name}: {args.formula} ({family}, {len(potential.response)} rows)"
+    return _described(potential, title)
 
 
 def _from_python(target: str, dim: int | None) -> Target:
@@ -81,7 +74,7 @@ def _from_python(target: str, dim: int | None) -> Target:
         raise InputError(f"{target} is a plain function, so give its dimension with --dim.")
     if dim not in (None, found.dim):
         raise InputError(f"--dim is {dim}, but {target} has dimension {found.dim}.")
-    return _numbered(found, f"{path.name}:{name}")
+    return _described(found, f"{path.name}:{name}")
 
 
 def load_target(args: argparse.Namespace) -> Target:
@@ -94,7 +87,7 @@ def load_target(args: argparse.Namespace) -> Target:
     if args.target is None:
         epsilon = 0.1 if args.epsilon is None else args.epsilon
         potential = cosine_example(epsilon, 1 if args.dim is None else args.dim)
-        return _numbered(potential, f"Example 9.1, epsilon = {epsilon:g}")
+        return _described(potential, f"Example 9.1, epsilon = {epsilon:g}")
     return (
         _from_python(args.target, args.dim) if is_python else _from_table(Path(args.target), args)
     )

@@ -5,18 +5,18 @@ from collections.abc import Callable
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jax import lax
-from jax.core import Tracer
 from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Float, Int
 
-from .._control import frozen, scan_prefix, with_derivative
+from .._control import frozen
 from .._inputs import as_array, as_count, as_tolerance, require_x64
 from .._linalg import matmul, symmetrise
 from .._results import RESULTS, InputError
 from .base import AbstractPotential, Expectations
+from .layout import AbstractLayout
 from .levels import level_for
-from .rules import default_tolerance, ladder
+from .quadrature import as_scalar_function, sum_over_rule
+from .rules import LOOSEST, default_tolerance, ladder
 
 MAX_DIM = 1000
 
@@ -38,23 +38,24 @@ class FunctionPotential(AbstractPotential):
     fn: Callable[[Float[Array, " d"]], Float[Array, ""]]
     size: int = eqx.field(static=True)
     rtol: float = eqx.field(static=True)
+    _strict: bool = eqx.field(static=True)
+    _layout: AbstractLayout | None
 
-    def __init__(self, fn: Callable, dim: int, *, rtol: float | None = None):
+    def __init__(
+        self,
+        fn: Callable,
+        dim: int,
+        *,
+        rtol: float | None = None,
+        layout: AbstractLayout | None = None,
+    ):
         require_x64()
         self.size = as_count(dim, "dim")
         if dim > MAX_DIM:
             raise InputError(f"A FunctionPotential has at most {MAX_DIM} dimensions, not {dim}.")
         self.rtol = as_tolerance(default_tolerance(dim) if rtol is None else rtol)
-        if not callable(fn):
-            raise InputError(f"`fn` must be a function, not {type(fn).__name__}.")
-        point = jnp.zeros(dim)
-        traced, shape = jax.make_jaxpr(lambda x: fn(x), return_shape=True)(point)
-        if getattr(shape, "shape", None) != ():
-            raise InputError(f"`fn` must map shape ({dim},) to a scalar, but it returns {shape}.")
-        # Derivative rules see only a module's leaves, so traced values in a closure become leaves.
-        leaves = {id(leaf) for leaf in jax.tree.leaves(fn)}
-        hidden = any(isinstance(c, Tracer) and id(c) not in leaves for c in traced.consts)
-        self.fn = eqx.filter_closure_convert(lambda x: fn(x), point) if hidden else _as_tree(fn)
+        self.fn = as_scalar_function(fn, "`fn`", dim)
+        self._strict, self._layout = rtol is not None, layout
 
     @property
     def dim(self) -> int:
@@ -67,6 +68,14 @@ class FunctionPotential(AbstractPotential):
     @property
     def tolerance(self) -> float:
         return self.rtol
+
+    @property
+    def fit_tolerance(self) -> float:
+        return self.rtol if self._strict else LOOSEST
+
+    @property
+    def layout(self) -> AbstractLayout | None:
+        return self._layout
 
     def __call__(self, x: Float[Array, " d"]) -> Float[Array, ""]:
         return jnp.asarray(self.fn(as_array(x, "x", self.dim)), dtype=jnp.float64)
@@ -81,11 +90,6 @@ class FunctionPotential(AbstractPotential):
     def check(self) -> RESULTS:
         # A function may hold infinite bounds or NaN masks on purpose; its values are checked.
         return RESULTS.successful
-
-
-def _as_tree(fn: Callable) -> Callable:
-    """A bare function is no valid leaf for jax.jit or jax.grad, so it moves to the structure."""
-    return jax.tree_util.Partial(fn) if jax.tree.leaves(fn) == [fn] else fn
 
 
 class _Discretised(AbstractPotential):
@@ -105,44 +109,37 @@ class _Discretised(AbstractPotential):
     def __call__(self, x: Float[Array, " d"]) -> Float[Array, ""]:
         return self.source(x)
 
-    def expectations(self, mean: Float[Array, " d"], root: Float[Array, "d d"]) -> Expectations:
-        factor = jnp.linalg.cholesky(matmul(root, root.T))
-        value, gradient, cross = with_derivative(_sum, _smooth_sum, self, mean, factor)
+    def _sums(self, mean: Float[Array, " d"], factor: Float[Array, "d d"]) -> tuple:
+        """E V, m and LᵀΓL."""
+        zero = jnp.zeros(()), jnp.zeros_like(mean), jnp.zeros_like(factor)
+        value, gradient, cross = sum_over_rule(
+            _terms, self.dim, self.level, zero, self.source, mean, factor
+        )
         # The chain rule through the Cholesky factor reads only the lower triangle.
         lower = jnp.tril(matmul(factor.T, cross))
-        whitened = lower + jnp.tril(lower, -1).T
+        return value, gradient, lower + jnp.tril(lower, -1).T
+
+    def whitened(self, mean: Float[Array, " d"], factor: Float[Array, "d d"]) -> Expectations:
+        value, gradient, curvature = self._sums(mean, factor)
+        return Expectations(value, gradient @ factor, curvature)
+
+    def expectations(self, mean: Float[Array, " d"], root: Float[Array, "d d"]) -> Expectations:
+        factor = jnp.linalg.cholesky(matmul(root, root.T))
+        value, gradient, curvature = self._sums(mean, factor)
         inverse = solve_triangular(factor, jnp.eye(self.dim), lower=True)
         return Expectations(
-            value, gradient, symmetrise(matmul(inverse.T, matmul(whitened, inverse)))
+            value, gradient, symmetrise(matmul(inverse.T, matmul(curvature, inverse)))
         )
 
 
-def _summand(
-    rule: _Discretised, mean: Float[Array, " d"], factor: Float[Array, "d d"]
-) -> tuple[Callable, tuple, Int[Array, ""]]:
-    """The running sums of V, ∇V and ∇V zᵀ: how a chunk adds to them, their zero, the chunks."""
-    nodes, weights, starts = map(jnp.asarray, ladder(rule.dim))
-    first = starts[rule.level]
-    count = starts[rule.level + 1] - first
-
-    def add(index: Int[Array, ""], sums: tuple) -> tuple:
-        chunk = first + jnp.minimum(index, count - 1)
-        z, w = nodes[chunk], weights[chunk] * (index < count)
-        points = mean[None, :] + matmul(z, factor.T)
-        values, gradients = jax.vmap(jax.value_and_grad(rule.source.__call__))(points)
-        terms = (w @ values, w @ gradients, gradients.T @ (w[:, None] * z))
-        return jax.tree.map(jnp.add, sums, terms)
-
-    return add, (jnp.zeros(()), jnp.zeros_like(mean), jnp.zeros_like(factor)), count
-
-
-def _sum(rule: _Discretised, mean: Float[Array, " d"], factor: Float[Array, "d d"]) -> tuple:
-    add, zero, count = _summand(rule, mean, factor)
-    return lax.fori_loop(0, count, add, zero)
-
-
-def _smooth_sum(rule: _Discretised, mean: Float[Array, " d"], factor: Float[Array, "d d"]) -> tuple:
-    add, zero, count = _summand(rule, mean, factor)
-    starts = ladder(rule.dim).starts
-    longest = int(starts[-1] - starts[-2])
-    return scan_prefix(lambda sums, index: (add(index, sums), None), zero, count, longest)[0]
+def _terms(
+    z: Float[Array, "k d"],
+    w: Float[Array, " k"],
+    source: FunctionPotential,
+    mean: Float[Array, " d"],
+    factor: Float[Array, "d d"],
+) -> tuple:
+    """What the nodes z add to the sums of V, ∇V and ∇V zᵀ."""
+    points = mean[None, :] + matmul(z, factor.T)
+    values, gradients = jax.vmap(jax.value_and_grad(source.__call__))(points)
+    return w @ values, w @ gradients, gradients.T @ (w[:, None] * z)

@@ -9,20 +9,16 @@ sigmoid(u) = E Φ(u/c). Each Φ has a closed-form Gaussian expectation, and 16 v
 import functools
 import math
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Float
+from jaxtyping import Array, Int
 
 from .._control import if_any
-
-Rows = Float[Array, " n"]
+from .smoothing import NARROW, Rows, Triple, by_hermite, smoothed, sum_nodes
+from .tails import mills_ratio
 
 _SCALES = 16
-# Where every row's variance is below _NARROW, Gauss–Hermite is as accurate and five times cheaper.
-_NARROW = 0.5
-_HERMITE_NODES = 18
 
 
 @functools.cache
@@ -42,37 +38,35 @@ def _scale_rule() -> tuple[np.ndarray, np.ndarray]:
     return np.exp(2 * nodes), vectors[0] ** 2
 
 
-def _by_scale_mixture(mean: Rows, variance: Rows) -> tuple[Rows, ...]:
-    def add(sums: tuple, node: tuple) -> tuple[tuple, None]:
-        square, weight = node
+def _by_scale_mixture(order: int, mean: Rows, variance: Rows) -> tuple[Rows, ...]:
+    def term(node: Int[Array, ""], mean: Rows) -> Triple:
+        square, weight = jnp.asarray(np.column_stack(_scale_rule()))[node]
         precision = lax.rsqrt(variance + square)
         u = mean * precision
-        cdf = lax.erfc(-u / math.sqrt(2)) / 2
-        density = precision * jnp.exp(-(u**2) / 2) / math.sqrt(2 * math.pi)
-        terms = (mean * cdf + (variance + square) * density, cdf, density)
-        return tuple(s + weight * term for s, term in zip(sums, terms, strict=True)), None
+        bell = weight / math.sqrt(2 * math.pi) * jnp.exp(-(u**2) / 2)
+        tail = bell * mills_ratio(jnp.abs(u))
+        cdf, density = jnp.where(u < 0, tail, weight - tail), precision * bell
+        return mean * cdf + (variance + square) * density, cdf, density
 
-    return lax.scan(add, (jnp.zeros_like(mean + variance),) * 3, _scale_rule())[0]
+    return sum_nodes(term, 0, _SCALES, order, mean)
 
 
-def _by_hermite(mean: Rows, variance: Rows) -> tuple[Rows, ...]:
-    nodes, weights = np.polynomial.hermite_e.hermegauss(_HERMITE_NODES)
-    # The floor keeps the derivative finite on a row of zeros.
-    sd = jnp.sqrt(variance + 1e-30)
+def _softplus(u: Rows) -> Triple:
+    # Unlike `abs`, the branch has the right derivatives at 0.
+    small = jnp.exp(jnp.where(u < 0, u, -u))
+    large = 1 / (1 + small)
+    value = jnp.maximum(u, 0) - jnp.log(large)
+    return value, jnp.where(u < 0, small * large, large), small * large**2
 
-    def add(sums: tuple, node: tuple) -> tuple[tuple, None]:
-        u = mean + node[0] * sd
-        half = jnp.tanh(u / 2) / 2
-        terms = (jax.nn.softplus(u), 0.5 + half, 0.25 - half**2)
-        return tuple(s + node[1] * term for s, term in zip(sums, terms, strict=True)), None
 
-    return lax.scan(add, (jnp.zeros_like(mean + sd),) * 3, (nodes, weights / weights.sum()))[0]
+def _smoother(order: int, mean: Rows, variance: Rows) -> tuple[Rows, ...]:
+    return if_any(
+        jnp.any(variance > NARROW),
+        lambda: _by_scale_mixture(order, mean, variance),
+        lambda: by_hermite(_softplus, order, mean, variance),
+    )
 
 
 def softplus_expectations(mean: Rows, variance: Rows) -> tuple[Rows, ...]:
     """E softplus(u), E sigmoid(u) and E sigmoid′(u), for u ~ N(mean, variance) in each row."""
-    return if_any(
-        jnp.any(variance > _NARROW),
-        lambda: _by_scale_mixture(mean, variance),
-        lambda: _by_hermite(mean, variance),
-    )
+    return smoothed(_smoother, 2, mean, variance)

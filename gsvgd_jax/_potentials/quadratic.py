@@ -58,18 +58,19 @@ class Quadratic(AbstractPotential):
     def beta(self) -> Float[Array, ""]:
         return 1 / jnp.linalg.eigvalsh(self.cov)[0]
 
-    def _form(self) -> QuadraticForm:
+    def form(self) -> QuadraticForm:
+        """V with its precision worked out."""
         precision = cho_solve((jnp.linalg.cholesky(self.cov), True), jnp.eye(self.dim))
         return QuadraticForm(symmetrise(precision), self.mean)
 
     def __call__(self, x: Float[Array, " d"]) -> Float[Array, ""]:
-        return self._form()(x)
+        return self.form()(x)
 
     def expectations(self, mean: Float[Array, " d"], root: Float[Array, "d d"]) -> Expectations:
-        return self._form().expectations(mean, root)
+        return self.form().expectations(mean, root)
 
     def at_level(self, level: Int[Array, ""]) -> AbstractPotential:
-        return self._form()
+        return self.form()
 
     def check(self) -> RESULTS:
         return first_failure(check_finite(self.mean), check_positive_definite(self.cov))

@@ -17,6 +17,8 @@ Rule = tuple[np.ndarray, np.ndarray]
 _TENSOR = {1: (12, 3.0), 2: (8, 2.0), 3: (5, 1.7), 4: (4, 1.45), 5: (3, 1.35)}
 _MAX_NODES = 100_000
 _MAX_ORDER = 100_000
+# The default tolerance of the Sobol rules, which are the least accurate.
+LOOSEST = 1e-2
 
 
 class Ladder(NamedTuple):
@@ -73,4 +75,4 @@ def ladder(dim: int) -> Ladder:
 
 def default_tolerance(dim: int) -> float:
     """What the ladder for `dim` can reach on a smooth potential at a moderate cost."""
-    return 1e-4 if dim <= 2 else 1e-3 if dim in _TENSOR else 1e-2
+    return 1e-4 if dim <= 2 else 1e-3 if dim in _TENSOR else LOOSEST
