@@ -57,15 +57,10 @@ class RESULTS(eqx.Enumeration):
     )
     fit_unbounded = "The energy has no minimum: exp(-V) is improper, or V is not bounded below."
     fit_not_converged = (
-        "The search for the optimal Gaussian did not converge within `max_steps`. With "
-        "`throw=False`, `.last` holds its last iterate, and can be the next `start`."
+        "The search for the optimal Gaussian did not converge within `max_steps`. Raise it, "
+        "unless the target is improper. With `throw=False`, `.last` holds the last iterate, and "
+        "can be the next `start`."
     )
-    transport_not_converged = "The transport solver did not converge for this cloud."
-    transport_too_costly = (
-        "Sampling cannot reach this `rtol` within its budget of points. Loosen `rtol`; exact "
-        "values exist only for d <= 3."
-    )
-    sup_not_converged = "The search over time did not reach `rtol`. Loosen it."
     fit_no_start = (
         "V or its gradient is NaN or infinite at every start that was tried. Check the model's "
         "data for NaN, or pass a `start` where the density is positive."
@@ -80,6 +75,12 @@ class RESULTS(eqx.Enumeration):
         "have jumps, a wrong gradient or too much rounding error. With `throw=False`, `.last` "
         "holds the last iterate."
     )
+    transport_not_converged = "The transport solver did not converge for this cloud."
+    transport_too_costly = (
+        "Sampling cannot reach this `rtol` within its budget of points. Loosen `rtol`; exact "
+        "values exist only for d <= 3."
+    )
+    sup_not_converged = "The search over time did not reach `rtol`. Loosen it."
 
 
 # A stored study records a status by name, so the order here is free to change.

@@ -10,14 +10,12 @@ from .._control import with_derivative
 from .._geometry import State, pack
 from .._linalg import symmetrise
 from .._potentials.base import AbstractPotential
-from .steps import Scalar, Tangent, energy_and_residual
+from .steps import Scalar, Tangent, doubled, energy_and_residual, halved
 
 
 def _stationary(rule: AbstractPotential, optimum: State, _: Scalar) -> tuple[State, Scalar]:
     def displaced(x: Tangent) -> State:
-        # L(I + T) with T lower triangular and T + Tᵀ = 2H, so that the factor stays Cholesky's.
-        H = symmetrise(x[:, :-1])
-        return optimum + optimum[:, :-1] @ pack(x[:, -1], jnp.tril(H) + jnp.tril(H, -1))
+        return optimum + optimum[:, :-1] @ halved(doubled(x))
 
     def stationarity(x: Tangent) -> Tangent:
         # The skew part of x only keeps the linearisation positive definite.

@@ -71,9 +71,13 @@ class Logistic(AbstractSuccesses):
         return (1 if trials is None else trials) * jax.nn.softplus(u) - y * u
 
     def expected(self, mean: Rows, variance: Rows, y: Rows, trials: Rows | None) -> Triple:
-        found = softplus_expectations(mean, variance)
-        softplus, sigmoid, slope = found if trials is None else (trials * part for part in found)
-        return softplus - y * mean, sigmoid - y, slope
+        # Counting the rarer outcome spares a well predicted row from cancellation.
+        total = 1 if trials is None else trials
+        sign = jnp.where(2 * y > total, -1.0, 1.0)
+        rarer = jnp.where(sign < 0, total - y, y)
+        softplus, sigmoid, slope = softplus_expectations(sign * mean, variance)
+        value = total * softplus - rarer * sign * mean
+        return value, sign * (total * sigmoid - rarer), total * slope
 
 
 class Probit(AbstractSuccesses):
