@@ -18,16 +18,16 @@ from .._results import blank_unless, deliver, first_failure
 from .implicit import differentiable
 from .result import Fit
 from .search import search
-from .steps import Scalar, size
+from .steps import Scalar
 
 
-def _as_law(state: State, inverse: Array) -> Gaussian:
+def _as_law(state: State, condition: Scalar) -> Gaussian:
     mean, factor = unpack(state)
     cov, ulps = symmetrise(factor @ factor.T), 8 * len(mean) * jnp.finfo(float).eps
     # Σ has the square of L's condition number. Where float64 cannot hold that, as for a repeated
     # column in large units, rounding the variances upwards keeps Σ positive definite.
-    inflation = jnp.max(jnp.diagonal(cov) * jnp.sum(inverse**2, axis=0))
-    return Gaussian(mean, cov * (1 + jnp.where(inflation * ulps > 1, ulps, 0) * jnp.eye(len(mean))))
+    padding = jnp.where(condition**2 * ulps > 1, ulps, 0)
+    return Gaussian(mean, cov * (1 + padding * jnp.eye(len(mean))))
 
 
 @eqx.filter_jit
@@ -36,14 +36,14 @@ def _fit(
 ) -> Fit:
     end, error, level, result = search(*frozen((potential, start)), rtol, max_steps)
     result = first_failure(potential.check(), *([] if start is None else [start.check()]), result)
-    found = differentiable(potential.at_level(level), end.point.state, end.energy)
+    found = differentiable(potential.at_level(level), end.best.point.state, end.best.energy)
     state, energy = blank_unless(result, found)
     entropy = potential.dim * (1 + math.log(2 * math.pi)) / 2
-    law = _as_law(found[0], end.point.inverse)
+    law = _as_law(found[0], end.best.scale.condition)
     return Fit(
         gaussian=blank_unless(result, law),
         energy=energy,
-        residual=size(end.residual),
+        residual=end.best.left,
         quadrature_error=error,
         num_steps=end.steps,
         result=result,

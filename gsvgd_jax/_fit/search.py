@@ -14,9 +14,21 @@ from .._geometry import State
 from .._potentials.base import AbstractPotential
 from .._potentials.levels import Level, refine
 from .._results import RESULTS, first_failure, require
-from .history import MEMORY, History, heading, remember
+from .history import History, empty, heading, remember
 from .starts import TRIES, candidate, first_point
-from .steps import Move, Point, Scalar, Tangent, distance, energy_and_residual, move, rounding, size
+from .steps import (
+    Move,
+    Point,
+    Scalar,
+    Scale,
+    Tangent,
+    distance,
+    energy_and_residual,
+    halved,
+    move,
+    scale_of,
+    totals,
+)
 
 Flag, Count = Bool[Array, ""], Int[Array, ""]
 
@@ -27,18 +39,28 @@ _FAR = 30.0
 _PATIENCE = 6
 
 
-class Search(NamedTuple):
-    """The best Gaussian so far, and what the next step needs. `energy` is inf before a start.
+class Iterate(NamedTuple):
+    """A Gaussian and what one pass over V says of it. `left` is the residual's norm."""
 
+    point: Point
+    scale: Scale
+    energy: Scalar
+    residual: Tangent
+    gradient: State
+    left: Scalar
+
+
+class Search(NamedTuple):
+    """The best Gaussian so far, whose energy is inf before a start, and what the next step needs.
+
+    That step is `h` times `heading`, and `ahead` is the norm of the heading before it was capped.
     `least` is the smallest residual yet, and `idle` counts the steps since. `blocked` rises with
     each step that meets a non-finite V, and falls slowly with the others.
     """
 
-    point: Point
-    energy: Scalar
-    residual: Tangent
-    gradient: State
+    best: Iterate
     heading: Tangent
+    ahead: Scalar
     h: Scalar
     history: History
     straight: Flag
@@ -50,54 +72,55 @@ class Search(NamedTuple):
     stalled: Flag
 
 
-def _propose(at: Search) -> Move:
-    # A straight step may at most halve a diagonal entry of L, which must stay positive.
-    excess = at.heading[:, :-1]
-    reach = jnp.maximum(jnp.maximum(size(excess) / 8, jnp.diagonal(excess).max()), 1)
-    return move(at.point, at.h / jnp.where(at.straight, reach, 1) * at.heading, at.straight)
-
-
 def _judge(rule: AbstractPotential, old: Search, moved: Move) -> Search:
     """Accept or reject a move, and choose the next heading."""
-    energy, residual = energy_and_residual(rule, moved.point.state)
-    gradient = moved.point.inverse.T @ residual
-    started, finite = jnp.isfinite(old.energy), jnp.isfinite(energy + size(residual))
-    rise, hoped = energy - old.energy, jnp.sum(moved.fall * old.gradient)
+    point, before = moved.point, old.best
+    energy, residual = energy_and_residual(rule, point.state)
+    gradient = point.inverse.T @ residual
+    change = before.gradient - gradient
+    whitened = point.state[:, :-1].T @ change
+    in_cov = np.arange(len(change) + 1)[None, :] < len(change)
+    square, far, hoped, product, length = totals(
+        residual**2,
+        in_cov & (abs(residual) > _FAR),
+        moved.fall * before.gradient,
+        moved.fall * change,
+        whitened * halved(whitened),
+    )
+    trial = Iterate(point, scale_of(point), energy, residual, gradient, jnp.sqrt(square))
+    started, finite = jnp.isfinite(before.energy), jnp.isfinite(energy + square)
     # The change in energy drowns in rounding long before the residual does; then the trapezoid
     # rule on the two slopes judges the step.
-    noise = 10 * (1e-9 + 1e-12 * abs(energy) + rounding(moved.point))
+    rise, noise = energy - before.energy, 1e-8 + 1e-11 * abs(energy) + 10 * trial.scale.rounding
     unresolved = (abs(rise) < noise) & (moved.stretch < 0.1)
-    better = finite & jnp.where(unresolved, hoped + jnp.sum(moved.fall * gradient) > 0, rise < 0)
+    better = finite & jnp.where(unresolved, product < 2 * hoped, rise < 0)
+    best = select(better, trial, before)
 
-    # An h below 1 damps a natural step as in Levenberg–Marquardt; this makes it 2 or 4 times shorter.
-    shorter = old.h / (1 + jnp.where(rise < abs(hoped), 1, 3) * jnp.fmax(moved.curvature, 1e-15))
+    # h damps a natural step as in Levenberg–Marquardt; this makes it 2 or 4 times shorter.
+    shorter = old.h / (1 + jnp.where(rise < abs(hoped), 1, 3) * moved.curvature)
     h = jnp.where(better | ~started, jnp.minimum(4 * old.h, 1), shorter)
-    near = (old.straight | (moved.stretch < 0.6)) & (abs(residual[:, :-1]).max() < _FAR)
-    straight = jnp.where(
-        started, jnp.where(better, near, old.straight & (h > 1e-3)), old.straight
-    )
-    history = remember(old.history, moved.fall, old.gradient - gradient, started & better)
-    history = jnp.where(straight, history, 0.0)
-    best = select(better, (moved.point, energy, residual, gradient), old[:4])
-    point, _, residual, gradient = best
-    gained = better & (size(residual) < 0.9 * old.least)
-    return Search(
-        *best,
-        heading=jnp.where(straight, heading(point, gradient, history), residual),
+    near = (old.straight | (moved.stretch < 0.6)) & (far == 0)
+    straight = jnp.where(better, near & (started | old.straight), old.straight & (h > 1e-3))
+    history = remember(old.history, moved.fall, change, product, length, started & better)
+    history = select(straight, history, empty(change))
+    step = jnp.where(straight, heading(best.point, best.gradient, history), best.residual)
+    # A straight step may at most halve a diagonal entry of L, which must stay positive.
+    shrinkage = jnp.maximum(step * np.eye(*step.shape), 0)
+    ahead, spread, worst = totals(step**2, in_cov * step**2, shrinkage**4)
+    reach = jnp.sqrt(jnp.maximum(jnp.maximum(spread / 64, jnp.sqrt(worst)), 1))
+    gained = better & (best.left < 0.9 * old.least)
+    return old._replace(
+        best=best,
+        heading=step / jnp.where(straight, reach, 1),
+        ahead=jnp.sqrt(ahead),
         h=h,
         history=history,
         straight=straight,
-        least=jnp.where(gained, size(residual), old.least),
+        least=jnp.where(gained, best.left, old.least),
         idle=jnp.where(gained, 0, old.idle + 1),
         blocked=jnp.where(finite, jnp.maximum(old.blocked - 1, 0), old.blocked + 10 * started),
         steps=old.steps + 1,
-        converged=old.converged,
-        stalled=old.stalled,
     )
-
-
-def _extent(at: Search) -> Scalar:
-    return jnp.abs(at.point.state).max()
 
 
 def _descend(
@@ -105,37 +128,44 @@ def _descend(
 ) -> tuple[Search, Scalar]:
     """The optimum under one rule, and its distance from `first`, that of the rule before."""
     rule, exact = potential.at_level(level), potential.num_levels == 1
+    origin = first.best.point
 
     def gap(at: Search) -> Scalar:
         if exact:
             return jnp.zeros(())
-        return jnp.where(level > 0, distance(at.point, first.point), jnp.inf)
+        return jnp.where(level > 0, distance(at.best.point, origin), jnp.inf)
 
     def unfinished(at: Search) -> Flag:
-        return ~at.converged & ~at.stalled & (_extent(at) < _RUNAWAY) & (at.steps < max_steps)
+        return (
+            ~at.converged & ~at.stalled & (at.best.scale.extent < _RUNAWAY) & (at.steps < max_steps)
+        )
 
     def step(old: Search) -> Search:
-        moved, tried = _propose(old), old.steps - first.steps
-        point = select(jnp.isfinite(old.energy), moved.point, candidate(first.point, tried))
+        # A refused step costs a pass, which only exact moments can afford.
+        moved = move(old.best.point, old.h * old.heading, old.straight, reflect=not exact)
+        tried = old.steps - first.steps
+        point = select(jnp.isfinite(old.best.energy), moved.point, candidate(origin, tried))
         new = _judge(rule, old, moved._replace(point=point))
-        left, ahead, patient = size(new.residual), size(new.heading), new.idle >= _PATIENCE
+        left, ahead, patient = new.best.left, new.ahead, new.idle >= _PATIENCE
         # A rule that will be replaced needs only a rough optimum.
         final = (level == potential.num_levels - 1) | (gap(new) <= 2 * potential.tolerance)
         tolerance = jnp.where(final, rtol, potential.tolerance / 4)
         # Where the energy only levels off, the residual vanishes but the steps do not.
         converged = (left <= tolerance) & (ahead <= jnp.maximum(2 * tolerance, 1e-4))
-        converged |= patient & (left <= jnp.maximum(rounding(new.point), 1e-8)) & (ahead < 0.01)
+        converged |= patient & (left <= jnp.maximum(new.best.scale.rounding, 1e-8)) & (ahead < 0.01)
         stuck = (new.h * ahead < 1e-13 * jnp.minimum(left, 1)) | (new.blocked > 1000)
         if not exact:
             # A kink in V leaves a jump in the discretised residual, which no step can close.
             stuck |= patient & (left < 0.1) & (new.h * ahead < 0.01 * left)
             converged |= stuck & (left <= potential.fit_tolerance)
-        started = jnp.isfinite(new.energy)
+        started = jnp.isfinite(new.best.energy)
         stalled = jnp.where(started, stuck, tried + 1 >= TRIES)
         return new._replace(converged=started & converged, stalled=stalled)
 
     no, inf = np.array(False), np.array(np.inf)
-    fresh = first._replace(energy=inf, least=inf, h=np.ones(()), converged=no, stalled=no)
+    fresh = first._replace(
+        best=first.best._replace(energy=inf), least=inf, h=np.ones(()), converged=no, stalled=no
+    )
     end = lax.while_loop(unfinished, step, fresh)
     return end, gap(end)
 
@@ -146,22 +176,24 @@ def search(
     """The end of the search, its quadrature error, its rule, and its status."""
     point = first_point(potential, start)
     zero, flat, none = jnp.zeros(()), jnp.zeros_like(point.state), jnp.zeros((), int)
-    history, no = jnp.zeros((MEMORY, 2, *flat.shape)), jnp.array(False)
-    first = Search(point, zero, flat, flat, flat, zero, history, no, zero, none, none, none, no, no)
+    no, unknown = jnp.array(False), Iterate(point, Scale(zero, zero, zero), zero, flat, flat, zero)
+    first = Search(unknown, flat, zero, zero, empty(flat), no, zero, none, none, none, no, no)
 
     def attempt(level: Level, previous: tuple) -> tuple[tuple, Scalar]:
         end, gap = _descend(potential, level, previous[0], rtol, max_steps)
         # A finer rule can help with a kink, but not with a search that has run away or run out.
-        at_kink = end.stalled & (end.blocked == 0) & (size(end.residual) < 1)
+        at_kink = end.stalled & (end.blocked == 0) & (end.best.left < 1)
         return (end, gap), jnp.where(end.converged, gap, jnp.where(at_kink, jnp.inf, 0.0))
 
     (end, gap), _, level = refine(potential, attempt, 2 * potential.tolerance, (first, zero))
     failed, stalled = ~end.converged, ~end.converged & end.stalled
-    ran_away = (_extent(end) > _HUGE) & (stalled | (end.steps >= 200))
+    ran_away = (end.best.scale.extent > _HUGE) & (stalled | (end.steps >= 200))
     accepted = 2 * potential.fit_tolerance * math.sqrt(max(potential.dim, 10))
     result = first_failure(
-        require(jnp.isfinite(end.energy) | (end.steps >= max_steps), RESULTS.fit_no_start),
-        require(~(failed & (ran_away | (_extent(end) >= _RUNAWAY))), RESULTS.fit_unbounded),
+        require(jnp.isfinite(end.best.energy) | (end.steps >= max_steps), RESULTS.fit_no_start),
+        require(
+            ~(failed & (ran_away | (end.best.scale.extent >= _RUNAWAY))), RESULTS.fit_unbounded
+        ),
         require(~(stalled & (end.blocked > 0)), RESULTS.fit_off_support),
         require(~stalled, RESULTS.fit_stalled),
         require(~failed, RESULTS.fit_not_converged),

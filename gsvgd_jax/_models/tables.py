@@ -109,7 +109,9 @@ def _read_text(cells: pd.Series, comma_elsewhere: bool, may_be_labels: bool) -> 
     refuse(cells, ~numbers, f"is not a plain number, but the column holds numbers. {hint}")
     marked = cells.str.contains("[.,]")
     if commas != comma_elsewhere and cells.loc[marked].str.fullmatch(_THOUSANDS).all():
-        refuse(cells, marked, "may hold a decimal or a thousands mark. Write it without the latter.")
+        refuse(
+            cells, marked, "may hold a decimal or a thousands mark. Write it without the latter."
+        )
     return cells.str.replace(",", ".").astype(float)
 
 

@@ -61,7 +61,9 @@ def _survey(call: _Call) -> tuple[dict[str, tuple[int, ...]], tuple[str, ...]]:
                 "pass its data, or sum it out."
             )
         transform = numpyro.distributions.biject_to(site["fn"].support)
-        return transform(jnp.zeros(transform.inverse_shape(site["fn"].shape(site["kwargs"]["sample_shape"]))))
+        return transform(
+            jnp.zeros(transform.inverse_shape(site["fn"].shape(site["kwargs"]["sample_shape"])))
+        )
 
     def run(call: _Call) -> None:
         handlers = numpyro.handlers
@@ -90,7 +92,9 @@ class _Model(AbstractLayout):
 
     @property
     def names(self) -> tuple[str, ...]:
-        return tuple(n for site in zip(self.sites, self.shapes, strict=True) for n in entry_names(*site))
+        return tuple(
+            n for site in zip(self.sites, self.shapes, strict=True) for n in entry_names(*site)
+        )
 
     def _arguments(self, x: Float[Array, " d"]) -> tuple:
         seeded = optional("numpyro").handlers.seed(self.call, 0)

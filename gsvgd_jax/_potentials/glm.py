@@ -173,7 +173,9 @@ class GLM(AbstractPotential):
             if self.trials is not None:
                 return f" It counts successes, but {found} in {float(self.trials[row]):g} trials."
             return f" A {self.family} response is {self._likelihood.responses}, but {found}."
-        return " Check `prior_scale`, `noise_scale` and `weights`; prior_scale=None is a flat prior."
+        return (
+            " Check `prior_scale`, `noise_scale` and `weights`; prior_scale=None is a flat prior."
+        )
 
     @property
     def dim(self) -> int:

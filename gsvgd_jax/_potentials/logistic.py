@@ -14,8 +14,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Int
 
-from .._control import if_any
-from .smoothing import NARROW, Rows, Triple, by_hermite, smoothed, sum_nodes
+from .smoothing import Rows, Triple, by_width, smoothed, sum_nodes
 from .tails import mills_ratio
 
 _SCALES = 16
@@ -60,11 +59,7 @@ def _softplus(u: Rows) -> Triple:
 
 
 def _smoother(order: int, mean: Rows, variance: Rows) -> tuple[Rows, ...]:
-    return if_any(
-        jnp.any(variance > NARROW),
-        lambda: _by_scale_mixture(order, mean, variance),
-        lambda: by_hermite(_softplus, order, mean, variance),
-    )
+    return by_width(_softplus, _by_scale_mixture, 1.0, order, mean, variance)
 
 
 def softplus_expectations(mean: Rows, variance: Rows) -> tuple[Rows, ...]:

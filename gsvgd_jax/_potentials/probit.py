@@ -11,8 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Int
 
-from .._control import if_any
-from .smoothing import NARROW, Rows, Triple, by_hermite, smoothed, sum_nodes
+from .smoothing import Rows, Triple, by_width, smoothed, sum_nodes
 from .tails import mean_excess
 
 _BEND, _REACH, _STEP = 3.0, 8.0, 0.07
@@ -53,11 +52,7 @@ def _by_trapezoid(order: int, mean: Rows, variance: Rows) -> tuple[Rows, ...]:
 
 
 def _smoother(order: int, mean: Rows, variance: Rows) -> tuple[Rows, ...]:
-    return if_any(
-        jnp.any(_MARGIN * variance > NARROW),
-        lambda: _by_trapezoid(order, mean, variance),
-        lambda: by_hermite(probit_loss, order, mean, variance, _MARGIN),
-    )
+    return by_width(probit_loss, _by_trapezoid, _MARGIN, order, mean, variance)
 
 
 def probit_expectations(mean: Rows, variance: Rows) -> tuple[Rows, ...]:

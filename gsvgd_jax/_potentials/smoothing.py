@@ -22,7 +22,6 @@ Smoother = Callable[[int, Rows, Rows], tuple[Rows, ...]]
 # Gauss–Hermite orders, and the variance up to which each is good to 1e-11 on softplus.
 _ORDERS = np.array([3, 4, 6, 8, 12, 18])
 _VARIANCES = np.array([6e-4, 4.5e-3, 0.031, 0.08, 0.22, 0.5])
-NARROW = float(_VARIANCES[-1])
 
 
 def sum_nodes(
@@ -56,19 +55,29 @@ def _hermite_rules() -> np.ndarray:
     return np.concatenate([np.column_stack([z, w / w.sum()]) for z, w in rules])
 
 
-def by_hermite(
-    loss: Callable[[Rows], Triple], order: int, mean: Rows, variance: Rows, margin: float = 1.0
+def by_width(
+    loss: Callable[[Rows], Triple],
+    wide: Smoother,
+    margin: float,
+    order: int,
+    mean: Rows,
+    variance: Rows,
 ) -> tuple[Rows, ...]:
-    """The shortest Gauss–Hermite rule that suits every row, for `margin` × variance ≤ NARROW."""
-    tier = eqxi.unvmap_max(jnp.sum(margin * variance.max(initial=0) > _VARIANCES[:-1]))
-    starts, sd = jnp.asarray(np.cumsum([0, *_ORDERS])), jnp.sqrt(variance)
+    """The shortest Gauss–Hermite rule that suits `margin` times each variance, or else `wide`."""
+    widest = margin * variance.max(initial=0)
+    tier = eqxi.unvmap_max(sum((widest > limit).astype(int) for limit in _VARIANCES))
 
-    def term(node: Int[Array, ""], mean: Rows) -> Triple:
-        z, weight = jnp.asarray(_hermite_rules())[node]
-        value, slope, curvature = loss(mean + z * sd)
-        return weight * value, weight * slope, weight * curvature
+    def narrow() -> tuple[Rows, ...]:
+        starts, sd = jnp.asarray(np.cumsum([0, *_ORDERS])), jnp.sqrt(variance)
 
-    return sum_nodes(term, starts[tier], starts[tier + 1], order, mean)
+        def term(node: Int[Array, ""], mean: Rows) -> Triple:
+            z, weight = jnp.asarray(_hermite_rules())[node]
+            value, slope, curvature = loss(mean + z * sd)
+            return weight * value, weight * slope, weight * curvature
+
+        return sum_nodes(term, starts[tier], starts[tier + 1], order, mean)
+
+    return lax.cond(tier < len(_ORDERS), narrow, lambda: wide(order, mean, variance))
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
