@@ -1,10 +1,14 @@
 """Five models of stan-dev/posteriordb, written in NumPyro. Each takes its data set's fields."""
 
+import json
+
 import jax
 import jax.numpy as jnp
+import numpy as np
 import numpyro
 from numpyro import distributions as dist
 from numpyro.distributions import constraints
+from scipy import optimize, stats
 
 
 def _flat(name, support, *shape):
@@ -56,7 +60,39 @@ MODELS = {model.__name__: model for model in (eight_schools, kidiq, earnings, ar
 
 def load(folder, name):
     """A model's data, with its lists as arrays."""
-    import json
-
     fields = json.loads((folder / f"{name}.data.json").read_text())
     return {k: jnp.asarray(v, float) if isinstance(v, list) else v for k, v in fields.items()}
+
+
+def finer_optimum(V, near, power):
+    """ρ*'s mean and covariance by SciPy's BFGS, on 2^power Sobol points that `fit` never saw."""
+    dim, root = V.dim, np.linalg.cholesky(near.cov)
+    sampler = stats.qmc.MultivariateNormalQMC(np.zeros(dim), rng=12345)
+    z, lower = sampler.random(2**power).reshape(-1, 256, dim), np.tril_indices(dim)
+
+    def law(p):
+        stretch = jnp.eye(dim) + jnp.zeros((dim, dim)).at[lower].set(p[dim:])
+        return near.mean + root @ p[:dim], root @ stretch
+
+    def energy(p, z):
+        mean, factor = law(p)
+        return jax.vmap(V)(mean[None] + z @ factor.T).mean() - jnp.log(jnp.diag(factor)).sum()
+
+    @jax.jit
+    def objective(p, z):
+        values, slopes = jax.lax.map(lambda z: jax.value_and_grad(energy)(p, z), z)
+        return values.mean(), slopes.mean(axis=0)
+
+    start = np.zeros(dim + len(lower[0]))
+    found = optimize.minimize(objective, start, (z,), "BFGS", True, options={"gtol": 2e-4})
+    assert found.success
+    mean, factor = map(np.asarray, law(found.x))
+    return mean, factor @ factor.T
+
+
+def kl(mean, cov, true_mean, true_cov):
+    """KL from the first Gaussian to the second."""
+    whiten = np.linalg.inv(np.linalg.cholesky(true_cov))
+    excess = np.linalg.eigvalsh(whiten @ np.asarray(cov) @ whiten.T) - 1
+    shift = whiten @ (np.asarray(mean) - np.asarray(true_mean))
+    return (shift @ shift + np.sum(excess - np.log1p(excess))) / 2

@@ -93,6 +93,32 @@ def test_a_fit_of_raw_data(run):
     assert whitened_error(found["mean"], found["cov"], case["mean"], case["cov"]) < 1e-6
 
 
+def test_a_fit_prints_its_table_and_draws_its_intervals(run, tmp_path):
+    (tmp_path / "a.csv").write_text(CLEAN)
+    words = "fit", "a.csv", "--formula", "y ~ dose"
+    status, out, _ = run(*words, "--json", "--out", "b")
+    found = json.loads(out)
+    assert status == 0 and json.loads((tmp_path / "b" / "fit.json").read_text()) == found
+    mean, sd = found["mean"][1], np.sqrt(found["cov"][1][1])
+    numbers = mean, sd, mean - 1.959964 * sd, mean + 1.959964 * sd
+    assert list(found["summary"]["dose"].values()) == pytest.approx(numbers)
+    lines = [line.split() for line in run(*words)[1].splitlines()]
+    assert ["dose", *(f"{number:#.5g}" for number in numbers)] in lines
+    for figure in ("gsvgd-fit.png", "b/intervals.png"):
+        assert (tmp_path / figure).read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.slow
+def test_trials_weights_and_repeated_rows_agree(run, tmp_path):
+    (tmp_path / "a.csv").write_text("x,y,n\n1,1,3\n2,2,2\n")
+    (tmp_path / "b.csv").write_text("x,y,w\n1,1,1\n1,0,2\n2,1,2\n")
+    expected = gs.fit(gs.GLM([[1, 1]] * 3 + [[1, 2]] * 2, [1, 0, 0, 1, 1], "probit")).gaussian
+    for words in (("a.csv", "--trials", "n"), ("b.csv", "--weights", "w", "--khat")):
+        out = run("fit", *words, "--formula", "y ~ .", "--family", "probit", "--json")[1]
+        np.testing.assert_allclose(json.loads(out)["mean"], expected.mean, rtol=1e-7)
+    assert json.loads(out)["khat"] > 0
+
+
 SAVED_AS = {
     "clean": CLEAN,
     "decimal commas": CLEAN.replace(",", ";").replace(".", ","),

@@ -21,6 +21,7 @@ COSTLY = {
     "sup_w2_squared",
     "derivatives.md",
     "flows.md",
+    "models.md",
     "wasserstein.md",
 }
 

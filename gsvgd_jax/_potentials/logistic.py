@@ -51,11 +51,8 @@ def _by_scale_mixture(order: int, mean: Rows, variance: Rows) -> tuple[Rows, ...
 
 
 def _softplus(u: Rows) -> Triple:
-    # Unlike `abs`, the branch has the right derivatives at 0.
-    small = jnp.exp(jnp.where(u < 0, u, -u))
-    large = 1 / (1 + small)
-    value = jnp.maximum(u, 0) - jnp.log(large)
-    return value, jnp.where(u < 0, small * large, large), small * large**2
+    half = jnp.tanh(u / 2) / 2
+    return jnp.maximum(u, 0) - jnp.log(0.5 + jnp.abs(half)), 0.5 + half, 0.25 - half**2
 
 
 def _smoother(order: int, mean: Rows, variance: Rows) -> tuple[Rows, ...]:
