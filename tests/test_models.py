@@ -59,6 +59,17 @@ def test_any_name_is_a_name(name):
     np.testing.assert_array_equal(V.features, DESIGN)
 
 
+def test_names_with_dots_and_a_column_of_ones():
+    data = {"Intercept": [1, 1], "Sepal.Length": [1.0, np.e], "scale": [2, 3], "is.big": [0, 1]}
+    V = gs.from_formula("I(1 - `is.big`) ~ . - 1 - scale + np.log(`Sepal.Length`)", data)
+    np.testing.assert_allclose(V.features, [[1, 1, 0], [1, np.e, 1]])
+    np.testing.assert_array_equal(V.response, [1, 0])
+    assert gs.from_formula("is.big ~ scale", data).names == ("Intercept", "scale")
+    for formula, cause in (("is.big ~ .", '"- 1"'), ("is.big ~ 1 | scale", "NumPyro")):
+        with pytest.raises(gs.InputError, match=cause):
+            gs.from_formula(formula, data)
+
+
 @pytest.mark.parametrize(
     ("column", "values", "cause"),
     [

@@ -10,10 +10,12 @@ import formulaic
 import numpy as np
 import pandas as pd
 from formulaic.errors import FormulaicError
+from formulaic.parser.types import Factor
 
 from .._results import InputError
 from .tables import file_cells, frame_cells, interpret, refuse, tidy
 
+_QUOTED = re.compile(r"`([^`]+)`")
 _AS_CATEGORIES = re.compile(r"\bC\(\s*(?:`([^`]+)`|(\w+))\s*[,)]")
 
 
@@ -26,21 +28,45 @@ class Design(NamedTuple):
     columns: dict[str, pd.Series]
 
 
-def _variables(formula: str, columns: list[str]) -> set[str]:
-    """The columns that `formula` reads, where a dot stands for all of `columns`."""
-    parsed: Any = formulaic.Formula(  # pyright: ignore[reportAbstractUsage]
-        formula, _context={"__formulaic_variables_available__": columns}
-    )
-    if not hasattr(parsed, "lhs"):
+def _spelled(name: str) -> str:
+    """A column's name for formulaic, which takes "1" for the intercept."""
+    return "1 " if name == "1" else name
+
+
+def _variables(*sides: Any) -> set[str]:
+    """The columns that these sides of a formula read.
+
+    formulaic's own list omits a column that shares a transform's name, and cuts names at a dot.
+    """
+    names = set()
+    for factor in (factor for side in sides for term in side for factor in term.factors):
+        if factor.eval_method is Factor.EvalMethod.PYTHON:
+            names.update(_QUOTED.findall(factor.expr))
+            factor = Factor(_QUOTED.sub("(0)", factor.expr), eval_method="python")
+        names.update(map(str, factor.required_variables))
+    return {name.strip() for name in names}
+
+
+def _parse(formula: str, columns: list[str], others: set[str]) -> Any:
+    """`formula`, where a dot stands for `columns` less the response and `others`."""
+
+    def parsed(dot: list[str]) -> Any:
+        context = {"__formulaic_variables_available__": [_spelled(name) for name in dot]}
+        return formulaic.Formula(formula.replace("`1`", "`1 `"), _context=context)  # pyright: ignore[reportAbstractUsage]
+
+    plain = parsed([])
+    if not hasattr(plain, "lhs"):
         raise InputError(f'The formula needs a response, as in "y ~ {formula}".')
-    if "|" in formula and isinstance(parsed.rhs, tuple):
-        raise InputError("A formula has one right-hand side; write group effects in NumPyro.")
-    return {str(name) for name in parsed.required_variables}
+    if isinstance(plain.lhs, tuple) or isinstance(plain.rhs, tuple):
+        raise InputError("A formula cannot hold a bar; write group effects in NumPyro.")
+    taken = others | _variables(plain.lhs)
+    return parsed([name for name in columns if name not in taken])
 
 
 def _cells(formula: str, data: object, others: set[str]) -> pd.DataFrame:
     def needs(header: list[str]) -> set[str]:
-        return others | _variables(formula, [name for name in header if name not in others])
+        parsed = _parse(formula, header, others)
+        return others | _variables(parsed.lhs, parsed.rhs)
 
     if isinstance(data, str | os.PathLike):
         return file_cells(Path(data), needs)
@@ -60,11 +86,12 @@ def _build(formula: str, cells: pd.DataFrame, others: dict[str, str]) -> Design:
     columns: dict[str, Any] = {option: frame[name] for option, name in others.items()}
     for column in columns.values():
         refuse(column, np.full(len(column), column.dtype != float), "is not a number.")
-    # A dot leaves out the columns that hold weights and the like.
-    unused = set(others.values()) - _variables(formula, [])
-    predictors = frame.drop(columns=list(unused)).reset_index(drop=True)
+    parsed = _parse(formula, [*frame], set(others.values()))
+    if "Intercept" in _variables(parsed.rhs) and "1" in parsed.rhs:
+        raise InputError('a column is named "Intercept"; add "- 1" to the formula to use it.')
+    table = frame.rename(columns=_spelled).reset_index(drop=True)
     with np.errstate(all="ignore"):
-        sides = formulaic.model_matrix(formula, predictors, context={}, na_action="ignore")
+        sides = formulaic.model_matrix(parsed, table, context={}, na_action="ignore")
     response, features = (pd.DataFrame(side.__wrapped__).set_axis(frame.index) for side in sides)
     if response.shape[1] != 1:
         raise InputError(
@@ -76,7 +103,8 @@ def _build(formula: str, cells: pd.DataFrame, others: dict[str, str]) -> Design:
     for name, column in (*response.items(), *features.items(), *columns.items()):
         for row in frame.index[~np.isfinite(column.to_numpy(float))][:1]:
             raise InputError(f"row {row}: {name} is not finite.")
-    return Design([*features], features.to_numpy(float), response.iloc[:, 0].astype(float), columns)
+    names = [str(name).strip() for name in features]
+    return Design(names, features.to_numpy(float), response.iloc[:, 0].astype(float), columns)
 
 
 def source(data: object) -> str:
