@@ -135,9 +135,11 @@ def test_each_rule_holds_at_its_widest(expected, terms):
             np.testing.assert_allclose(triple / unit, truth, rtol=0, atol=1e-10)
 
 
-@SMOOTHED
-@pytest.mark.parametrize("order", [1, slow(2)])
-def test_steins_derivatives_match_differences(expected, terms, order):
+@pytest.mark.parametrize(
+    ("expected", "order"),
+    [(softplus_expectations, 1), slow(softplus_expectations, 2), slow(probit_expectations, 1)],
+)
+def test_steins_derivatives_match_differences(expected, order):
     def f(p):
         return jnp.concatenate(expected(p[:1], p[1:]))
 

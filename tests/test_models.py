@@ -152,12 +152,15 @@ def test_conversions_and_khat():
     assert draws["double"].shape == (2, 5000)
     assert np.log(draws["rate"]).mean().item() == approx(CENTRE, abs=0.02)
 
-    def student(df):
-        V = gs.FunctionPotential(lambda x: jnp.sum((df + 1) / 2 * jnp.log1p(x**2 / df)), 3)
-        return gs.fit(V, khat=True).khat
+    def khat(share):
+        def fn(x):
+            return jnp.sum(share * jnp.log1p(x**2) + (1 - share) * x**4)
 
-    near, far = jax.vmap(student)(jnp.array([1000.0, 1.0]))
-    assert near < 0.5 < 0.7 < far
+        return gs.fit(gs.FunctionPotential(fn, 3), khat=True).khat
+
+    # The weights are bounded under quartic tails, and have no mean square under Cauchy's.
+    light, heavy = jax.vmap(khat)(jnp.array([0.0, 1.0]))
+    assert light < 0.5 and heavy > 0.7
 
 
 @pytest.mark.slow

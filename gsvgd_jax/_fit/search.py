@@ -33,8 +33,10 @@ from .steps import (
 Flag, Count = Bool[Array, ""], Int[Array, ""]
 
 _RUNAWAY, _HUGE = 1e40, 1e7
-# While an entry of LᵀΓL is above this, natural steps do better than quasi-Newton ones.
+# While an entry of the residual is above this, natural steps do better than quasi-Newton ones.
 _FAR = 30.0
+# A Gaussian so much too wide blurs V's curvature, and would overshoot: it narrows before it moves.
+_WIDE = 1e3
 # Steps without a smaller residual, after which one that rounding or a kink can explain is final.
 _PATIENCE = 6
 
@@ -80,9 +82,11 @@ def _judge(rule: AbstractPotential, old: Search, moved: Move) -> Search:
     change = before.gradient - gradient
     whitened = point.state[:, :-1].T @ change
     in_cov = np.arange(len(change) + 1)[None, :] < len(change)
-    square, far, hoped, product, length = totals(
+    diagonal = np.eye(*residual.shape)
+    square, far, wide, hoped, product, length = totals(
         residual**2,
-        in_cov & (abs(residual) > _FAR),
+        abs(residual) > _FAR,
+        diagonal * residual > _WIDE,
         moved.fall * before.gradient,
         moved.fall * change,
         whitened * halved(whitened),
@@ -96,16 +100,19 @@ def _judge(rule: AbstractPotential, old: Search, moved: Move) -> Search:
     better = finite & jnp.where(unresolved, product < 2 * hoped, rise < 0)
     best = select(better, trial, before)
 
-    # h damps a natural step as in Levenberg–Marquardt; this makes it 2 or 4 times shorter.
-    shorter = old.h / (1 + jnp.where(rise < abs(hoped), 1, 3) * moved.curvature)
+    # h damps a natural step as in Levenberg–Marquardt; this makes it 2, 4 or 16 times shorter.
+    severity = jnp.where(finite, jnp.where(rise < abs(hoped), 1, 3), 15)
+    shorter = old.h / (1 + severity * moved.curvature)
     h = jnp.where(better | ~started, jnp.minimum(4 * old.h, 1), shorter)
     near = (old.straight | (moved.stretch < 0.6)) & (far == 0)
     straight = jnp.where(better, near & (started | old.straight), old.straight & (h > 1e-3))
     history = remember(old.history, moved.fall, change, product, length, started & better)
     history = select(straight, history, empty(change))
     step = jnp.where(straight, heading(best.point, best.gradient, history), best.residual)
+    squeeze = 10 * jnp.maximum(diagonal * residual, 0)
+    step = jnp.where(better & (wide > 0), squeeze, step)
     # A straight step may at most halve a diagonal entry of L, which must stay positive.
-    shrinkage = jnp.maximum(step * np.eye(*step.shape), 0)
+    shrinkage = jnp.maximum(diagonal * step, 0)
     ahead, spread, worst = totals(step**2, in_cov * step**2, shrinkage**4)
     reach = jnp.sqrt(jnp.maximum(jnp.maximum(spread / 64, jnp.sqrt(worst)), 1))
     gained = better & (best.left < 0.9 * old.least)
@@ -153,7 +160,7 @@ def _descend(
         # Where the energy only levels off, the residual vanishes but the steps do not.
         converged = (left <= tolerance) & (ahead <= jnp.maximum(2 * tolerance, 1e-4))
         converged |= patient & (left <= jnp.maximum(new.best.scale.rounding, 1e-8)) & (ahead < 0.01)
-        stuck = (new.h * ahead < 1e-13 * jnp.minimum(left, 1)) | (new.blocked > 1000)
+        stuck = new.h * ahead < jnp.where(new.blocked > 1000, 1e-7, 1e-13) * jnp.minimum(left, 1)
         if not exact:
             # A kink in V leaves a jump in the discretised residual, which no step can close.
             stuck |= patient & (left < 0.1) & (new.h * ahead < 0.01 * left)

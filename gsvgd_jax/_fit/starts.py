@@ -12,7 +12,7 @@ from .steps import Point
 
 # Wide starts overflow where V grows fast; a narrow one costs only a pass or two.
 _SCALE = 1e-3
-_NARROWINGS = (1.0, 0.25, 1e-3, 1e-9)
+_NARROWINGS = (1.0, 0.25, 1e-3, 1e-6, 1e-10, 1e-15)
 _DISTANCES, _PATTERNS = (1, 0.5, 0.1, 3, 10, 100, 1e3, 1e4, 1e6), 8
 TRIES = len(_NARROWINGS) + len(_DISTANCES) * _PATTERNS
 
