@@ -3,8 +3,8 @@
     python benchmarks/fit.py [german] [breast] [german-box] [schools] [million]
 
 Each race prints a table and writes fit-<case>.png. A peer gets the best of its optimiser, learning
-rate, sample count and start for each time budget, and its tuning is not counted. Its Laplace fit is.
-Cold times come from fresh processes, which have imported JAX and read the data.
+rate, sample count and start for each time budget, and its tuning is not counted. Its Laplace fit
+is. Cold times come from fresh processes, which have imported JAX and read the data.
 """
 
 import itertools

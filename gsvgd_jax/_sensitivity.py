@@ -21,9 +21,9 @@ if TYPE_CHECKING:
 class Sensitivity(NamedTuple):
     """ρ* as `gaussian`, and the derivatives of its means and sds.
 
-    `prior_mean` and `prior_sd` (d,) are with respect to the log of the prior's scale. `row_mean`
-    and `row_sd` (n, d) are with respect to the log of each row's weight, so removing row i moves
-    the mean by about `-row_mean[i]`.
+    `prior_mean` and `prior_sd` (d,) are with respect to the log of a factor on the prior's sds.
+    `row_mean` and `row_sd` (n, d) are with respect to the log of each row's weight, so removing row
+    i moves the mean by about `-row_mean[i]`.
     """
 
     gaussian: Gaussian
@@ -36,11 +36,10 @@ class Sensitivity(NamedTuple):
 @eqx.filter_jit
 def _sensitivity(potential: GLM) -> tuple[Sensitivity, RESULTS]:
     def summary(log_scale: Array, log_weights: Array) -> tuple[Array, tuple]:
-        changed = (
-            potential.prior_scale * jnp.exp(log_scale),
-            potential.weights * jnp.exp(log_weights),
-        )
-        model = eqx.tree_at(lambda V: (V.prior_scale, V.weights), potential, changed)
+        weights = potential.weights * jnp.exp(log_weights)
+        model = eqx.tree_at(lambda V: V.weights, potential, weights)
+        if (scale := potential.prior_scale) is not None:
+            model = eqx.tree_at(lambda V: V.prior_scale, model, scale * jnp.exp(log_scale))
         found = fit(model, throw=False)
         rho = found.gaussian
         return jnp.concatenate([rho.mean, jnp.sqrt(jnp.diagonal(rho.cov))]), (rho, found.result)

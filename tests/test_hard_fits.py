@@ -109,6 +109,15 @@ def test_extreme_counts(response):
     assert whitened_error(mean, cov, target, best) < 1e-4
 
 
+@pytest.mark.slow
+def test_a_row_of_no_weight_cannot_overflow():
+    far = np.vstack([SEVEN[:6], [1, 1e6]])
+    found, expected = (
+        gs.fit(gs.GLM(x, DOSE, "poisson", weights=DOSE < 7)).gaussian for x in (far, SEVEN)
+    )
+    assert whitened_error(found.mean, found.cov, expected.mean, expected.cov) < 1e-8
+
+
 @pytest.mark.parametrize("log", [jnp.log, slow(lambda x: jnp.log(x**2) / 2)], ids=["NaN", "pole"])
 def test_a_density_that_is_not_finite_at_zero(log):
     found = gs.fit(gs.FunctionPotential(lambda x: x[0] ** 2 / 2 - 400 * log(x[0]), 1)).gaussian
@@ -140,7 +149,10 @@ FAILURES = {
     "separated": (lambda: gs.GLM(SEVEN, DOSE > 3.5, prior_scale=None), "is improper"),
     "repeated": (lambda: gs.GLM(SEVEN[:, [1, 1]], DOSE % 2, prior_scale=None), "is improper"),
     "one-sided": (function(jax.nn.softplus), "is improper"),
-    "heavy tails": (function(lambda x: jnp.log1p(x**2) / 4), "is improper"),
+    "heavy tails": (
+        function(lambda x: jnp.log1p(x**2) / 4),
+        "target is improper|exp.-V. is improper",
+    ),
     "half line": (function(lambda x: x - 3 * jnp.log(x)), "unconstrained scale"),
     "NaN": (function(lambda x: x * jnp.nan), "every start"),
 }

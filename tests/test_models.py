@@ -229,8 +229,9 @@ def test_posteriordb(name):
     summary = found.summary().loc[truth.index]
     shifts, ratios = abs(summary["mean"] - truth["mean"]) / truth.sd, summary.sd / truth.sd
     print(
-        f"{name}: d {V.dim}, KL {error:.1e}, k-hat {found.khat:.2f}, means within {shifts.max():.2f}"
-        f" sd ({shifts.idxmax()}), sds {ratios.min():.2f} ({ratios.idxmin()}) to {ratios.max():.2f}"
+        f"{name}: d {V.dim}, KL {error:.1e}, k-hat {found.khat:.2f},",
+        f"means within {shifts.max():.2f} sd ({shifts.idxmax()}),",
+        f"sds {ratios.min():.2f} ({ratios.idxmin()}) to {ratios.max():.2f}",
     )
     assert error < 1e-3
     assert shifts.max() < shift and abs(ratios - 1).max() < stretch

@@ -30,7 +30,8 @@ from .steps import (
     totals,
 )
 
-Flag, Count = Bool[Array, ""], Int[Array, ""]
+Flag = Bool[Array, ""]
+Count = Int[Array, ""]
 
 _RUNAWAY, _HUGE = 1e40, 1e7
 # While an entry of the residual is above this, natural steps do better than quasi-Newton ones.
@@ -82,7 +83,7 @@ def _judge(rule: AbstractPotential, old: Search, moved: Move) -> Search:
     change = before.gradient - gradient
     whitened = point.state[:, :-1].T @ change
     in_cov = np.arange(len(change) + 1)[None, :] < len(change)
-    diagonal = np.eye(*residual.shape)
+    diagonal = np.eye(len(change), len(change) + 1)
     square, far, wide, hoped, product, length = totals(
         residual**2,
         abs(residual) > _FAR,

@@ -40,7 +40,7 @@ class Move(NamedTuple):
     curvature: Scalar
 
 
-def totals(*arrays: Array, axis: int | None = None) -> tuple[Array, ...]:
+def totals(*arrays: Array | np.ndarray, axis: int | None = None) -> tuple[Array, ...]:
     """The sums of arrays of one shape.
 
     XLA compiles three kernels for each plain sum and one for all of these, and it is the number
@@ -74,7 +74,7 @@ def energy_and_residual(potential: AbstractPotential, state: State) -> tuple[Sca
 def distance(a: Point, b: Point) -> Scalar:
     """About √KL between two nearby Gaussians."""
     change = b.inverse @ (a.state - b.state)
-    on_diagonal, everywhere = totals(change**2 * np.eye(*change.shape), change**2)
+    on_diagonal, everywhere = totals(change**2 * np.eye(len(change), len(change) + 1), change**2)
     return jnp.sqrt((on_diagonal + everywhere) / 2)
 
 
@@ -107,7 +107,7 @@ def move(at: Point, step: Tangent, straight: Bool[Array, ""], reflect: bool) -> 
     not positive definite gives NaN, unless `reflect` is set.
     """
     (mean, factor), (slope, excess) = unpack(at.state), unpack(step)
-    identity = np.eye(len(mean))
+    identity = jnp.eye(len(mean))
 
     def lower_root(precision: Matrix) -> Matrix:
         # P = RᵀR with R lower triangular, so that L R⁻¹ is a Cholesky factor again.

@@ -37,7 +37,7 @@ def _check_cells(found: "Design", family: object, has_trials: bool) -> None:
         needed = f"a count of at most {trials.name!r}, itself a count"
     else:
         return
-    for row, value in y[~np.asarray(accepted)].iloc[:1].items():
+    for row, value in y.loc[~np.asarray(accepted)].iloc[:1].items():
         raise InputError(
             f"row {row}, column {y.name!r}: the response is {value:g}, but the {family} family "
             f"needs {needed}. Correct it, or choose another family."

@@ -18,7 +18,8 @@ from .optional import optional
 if TYPE_CHECKING:
     import pandas as pd
 
-Mean, Root = Float[Array, " d"], Float[Array, "d d"]
+Mean = Float[Array, " d"]
+Root = Float[Array, "d d"]
 
 _PSIS_DRAWS = 4000
 

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import clevercsv
+import numpy as np
 import pandas as pd
 
 from .._results import InputError
@@ -77,7 +78,7 @@ def file_cells(path: Path, needs: Needs) -> pd.DataFrame:
 
 def refuse(cells: pd.Series, where: object, problem: str) -> None:
     """Raise for the first cell at which `where` holds, naming its row and column."""
-    for row, cell in cells[where].iloc[:1].items():
+    for row, cell in cells.loc[np.asarray(where)].iloc[:1].items():
         shown = f"{cell:g}" if isinstance(cell, float) else repr(cell)
         raise InputError(f"row {row}, column {cells.name!r}: {shown} {problem}")
 

@@ -247,10 +247,14 @@ class GLM(AbstractPotential):
             return self
         return eqx.tree_at(lambda V: V._likelihood, self, OwnLoss(self._likelihood.fn, level))
 
+    def _counted(self, values: Rows, weights: Rows) -> Rows:
+        """`values`, or 0 on a row of no weight whose loss could overflow and make the sum NaN."""
+        return values if self.family != "poisson" else jnp.where(weights > 0, values, 0.0)
+
     def __call__(self, x: Float[Array, " d"]) -> Float[Array, ""]:
         x = as_array(x, "x", self.dim)
         u = self.features @ x if self.offset is None else self.features @ x + self.offset
-        losses = self._likelihood.loss(u, self.response, self.trials)
+        losses = self._likelihood.loss(self._counted(u, self.weights), self.response, self.trials)
         return self._table.weights @ losses + self._prior(x)
 
     def _data_terms(
@@ -260,9 +264,10 @@ class GLM(AbstractPotential):
             # Rows run along the last axis, where XLA vectorises.
             columns, weights = table.features.T, table.weights
             centres, spreads = matmul(mean[None, :], columns)[0], matmul(root.T, columns)
+            centres = centres if table.offset is None else centres + table.offset
             loss, slope, curvature = self._likelihood.expected(
-                centres if table.offset is None else centres + table.offset,
-                jnp.sum(spreads**2, axis=0),
+                self._counted(centres, weights),
+                self._counted(jnp.sum(spreads**2, axis=0), weights),
                 table.response,
                 table.trials,
             )

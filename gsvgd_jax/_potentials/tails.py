@@ -7,6 +7,7 @@ One polynomial serves every x, and shares its exponential with the density. That
 import functools
 import math
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 from jaxtyping import Array, Float
@@ -30,7 +31,7 @@ def _exact_ratio(x: np.ndarray) -> np.ndarray:
 
 @functools.cache
 def _coefficients(exact: Callable, degree: int) -> list[float]:
-    def scaled(t: np.ndarray) -> np.ndarray:
+    def scaled(t: np.ndarray) -> Any:
         shifted = 2 * _SHIFT / (1 + t)
         return shifted * exact(shifted - _SHIFT)
 
