@@ -11,8 +11,10 @@ LAYERS = [
     ["_geometry"],
     ["_fit", "_operators"],
     ["_flow", "_sensitivity"],
-    ["_sup"],
+    ["_sup", "_stability"],
     ["_studies"],
+    ["_plots"],
+    ["_claims"],
     ["_edges"],
 ]
 DEPTH = {name: depth for depth, names in enumerate(LAYERS) for name in names}

@@ -44,6 +44,28 @@ def _parser() -> argparse.ArgumentParser:
     fit = commands.add_parser("fit", help=about, description=about)
     _add_target(fit)
     fit.add_argument("--json", action="store_true", help="print names, mean and cov as JSON")
+
+    about = "compute the stability constants of the flow, beside the sharp ones"
+    constants = commands.add_parser("constants", help=about, description=about)
+    _add_target(constants)
+    add = constants.add_argument
+    add("--R", type=float, help="the energy gap (default: that of the start, if given, or 1)")
+    add("--start-mean", type=float, nargs="+", metavar="X", help="take R from this start")
+    add("--start-scale", type=float, nargs="+", metavar="SD", help="take R from this start")
+    add("--alpha", type=float, help="a lower bound on the Hessian of V (default: V's own)")
+    add("--beta", type=float, help="an upper bound on the Hessian of V (default: V's own)")
+    add("--seed", type=int, default=0, help="of the searches (default: 0)")
+    add("--json", action="store_true", help="print the constants as JSON")
+
+    about = "test each claim of the paper, and write an HTML report"
+    reproduce = commands.add_parser("reproduce", help=about, description=about)
+    _add_target(reproduce)
+    add = reproduce.add_argument
+    add("--claims", nargs="+", metavar="NAME", help="default: all")
+    add("--list", action="store_true", help="print the claims' names, and stop")
+    add("--size", choices=("quick", "full"), default="quick", help="default: quick")
+    add("--seed", type=int, default=0, help="default: 0")
+    add("--report", type=Path, metavar="FILE", help="default: gsvgd-report.html")
     return parser
 
 
@@ -65,9 +87,16 @@ def _run(args: argparse.Namespace) -> int:
 
     from .._results import InputError, SolverError
     from .reports import run_fit, run_study
+    from .theory import run_constants, run_reproduce
 
+    commands = {
+        "study": run_study,
+        "fit": run_fit,
+        "constants": run_constants,
+        "reproduce": run_reproduce,
+    }
     try:
-        return {"study": run_study, "fit": run_fit}[args.command](args)
+        return commands[args.command](args)
     except (InputError, SolverError, OSError) as error:
         print("gsvgd: error:", *str(error).split(), file=sys.stderr)
         return 1
