@@ -63,6 +63,19 @@ class RESULTS(eqx.Enumeration):
         "values exist only for d <= 3."
     )
     sup_not_converged = "The search over time did not reach `rtol`. Loosen it."
+    bad_radius = "The energy gap R must be finite and not negative."
+    not_strongly_convex = (
+        "The target breaks assumption (2.1): its Hessian has no positive lower bound, or falls "
+        "below the given `alpha`."
+    )
+    curvature_unbounded = (
+        "The target breaks assumption (2.1): its Hessian has no upper bound, or exceeds the given "
+        "`beta`."
+    )
+    constants_not_found = (
+        "A search for a stability constant found no point at which it could be evaluated: the "
+        "flow is too stiff there, or the expectations are not finite. Try a smaller R."
+    )
 
 
 # A stored study records a status by name, so the order here is free to change.
