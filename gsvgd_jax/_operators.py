@@ -58,22 +58,25 @@ def from_flat(flat: object) -> tuple[Vector, Matrix]:
 
 
 @eqx.filter_jit
-def _gradient(potential: AbstractPotential, q: Flat) -> Flat:
+def flat_gradient(potential: AbstractPotential, q: Flat) -> Flat:
+    """∇F(q)."""
     mean, A = from_flat(q)
     _, m, gamma = expectations_at(potential, pack(mean, A))
     return to_flat(m, gamma @ A - jnp.linalg.inv(A))
 
 
 @eqx.filter_jit
-def _field(potential: AbstractPotential, q: Flat) -> Flat:
+def flat_field(potential: AbstractPotential, q: Flat) -> Flat:
+    """f(q)."""
     mean, A = from_flat(q)
     drift, change = unpack(velocity(potential, pack(mean, A)))
     return to_flat(drift, solve_sylvester(A, 2 * symmetrise(change @ A)))
 
 
 @eqx.filter_jit
-def _mobility(q: Flat, v: Flat) -> Flat:
-    return to_flat(*SteinMobility()(from_flat(q), from_flat(v)))
+def flat_mobility(q: Flat, v: Flat) -> Flat:
+    """P(q) v."""
+    return to_flat(*SteinMobility()(from_flat(q), from_flat(v), throw=False))
 
 
 @eqx.filter_jit
@@ -96,7 +99,7 @@ def energy_gradient(V: AbstractPotential, rho: Gaussian) -> Flat:
     >>> gs.energy_gradient(gs.Quadratic([0.0], [[1.0]]), gs.Gaussian([3.0], [[4.0]])).tolist()
     [3.0, 1.5]
     """
-    return _gradient(V, _point(V, rho))
+    return flat_gradient(V, _point(V, rho))
 
 
 def energy_hessian(V: AbstractPotential, rho: Gaussian) -> lx.AbstractLinearOperator:
@@ -107,7 +110,7 @@ def energy_hessian(V: AbstractPotential, rho: Gaussian) -> lx.AbstractLinearOper
     [[1.0, 0.0], [0.0, 2.0]]
     """
     q = _point(V, rho)
-    return _operator(lambda v: _derivative(_gradient, V, q, v), q, lx.symmetric_tag)
+    return _operator(lambda v: _derivative(flat_gradient, V, q, v), q, lx.symmetric_tag)
 
 
 def flow_field(V: AbstractPotential, rho: Gaussian) -> Flat:
@@ -116,7 +119,7 @@ def flow_field(V: AbstractPotential, rho: Gaussian) -> Flat:
     >>> gs.flow_field(gs.Quadratic([0.0], [[1.0]]), gs.Gaussian([1.0], [[4.0]])).tolist()
     [-5.0, -8.0]
     """
-    return _field(V, _point(V, rho))
+    return flat_field(V, _point(V, rho))
 
 
 def flow_jacobian(V: AbstractPotential, rho: Gaussian) -> lx.AbstractLinearOperator:
@@ -127,7 +130,7 @@ def flow_jacobian(V: AbstractPotential, rho: Gaussian) -> lx.AbstractLinearOpera
     [-1.0, -2.0]
     """
     q = _point(V, rho)
-    return _operator(lambda v: _derivative(_field, V, q, v), q)
+    return _operator(lambda v: _derivative(flat_field, V, q, v), q)
 
 
 def mobility_operator(rho: Gaussian) -> lx.AbstractLinearOperator:
@@ -138,4 +141,4 @@ def mobility_operator(rho: Gaussian) -> lx.AbstractLinearOperator:
     """
     rho = as_gaussian(rho, "rho")
     q = to_flat(rho.mean, spd_root(rho.cov))
-    return _operator(lambda v: _mobility(q, v), q, lx.positive_semidefinite_tag)
+    return _operator(lambda v: flat_mobility(q, v), q, lx.positive_semidefinite_tag)

@@ -1,0 +1,158 @@
+"""The sharp figures, from the flow itself: the least S_R, and the latest entry into the ellipsoid."""
+
+from typing import NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax.flatten_util import ravel_pytree
+from jaxtyping import Array, Bool, Float, PRNGKeyArray
+
+from .._control import frozen, select
+from .._geometry import State, pack
+from .._linalg import Matrix
+from .._operators import Flat, from_flat
+from .landscape import Landscape, Operator, Scalar
+from .search import POOL, Parameters, Round, maximise
+from .sublevel import NARROW, Point, chart, draw_parameters
+from .variational import Tangents, coordinates, integrate, push
+
+FINAL_TOLERANCE = 1e-6
+_ROUNDS = (
+    Round(POOL, 1, 0.0, 2e-2),
+    Round(16, 20, 0.5, 1e-2),
+    Round(4, 50, 0.3, 3e-3),
+    Round(4, 1, 0.0, FINAL_TOLERANCE),
+)
+# The entry time is nearly linear in the start's logarithms, and needs fewer steps.
+_ENTRY_STEPS = 0.6
+
+
+def narrowest_flowed(land: Landscape) -> float:
+    """The least log scale from which a flow is integrated.
+
+    A narrower axis does not move the rest, and grows like eᵗ once they have settled. So each
+    further unit adds 1 to log ‖Dφ‖ and to the time (Proposition 8.1).
+    """
+    return -20.0 if land.exact else NARROW
+
+
+class Observed(NamedTuple):
+    """What one trajectory shows. NaN if it could not be followed."""
+
+    log_stretch: Scalar  # log sup ‖Dφ_t‖, over t > 0
+    time: Scalar
+    direction: Flat
+    entry: Scalar
+    entry_rate: Scalar  # how fast the log of the distance falls on entry
+
+
+class _Notes(NamedTuple):
+    latest: Float[Array, " 3"]  # t, log ‖Dφ_t‖ and the log of the distance
+    peak: Float[Array, "3 3"]  # the same before, at and after the highest step
+    derivative: Operator
+    entry: Float[Array, " 2"]
+
+
+def _polar(root: Matrix) -> Matrix:
+    """The orthogonal Q in B = AQ, with a first derivative that survives equal singular values."""
+    left, values, right = jnp.linalg.svd(frozen(root))
+    change = left.T @ (root - frozen(root)) @ right.T
+    spin = (change - change.T) / (values[:, None] + values[None, :])
+    return left @ (jnp.eye(len(root)) + spin) @ right
+
+
+def _start(land: Landscape, point: Point, directions: Array) -> tuple[State, Tangents]:
+    root = point.root(narrowest_flowed(land))
+    turn = _polar(root)
+    shifts, changes = jax.vmap(from_flat)(directions)
+    return pack(point.mean, root), jax.vmap(pack)(shifts, changes @ turn)
+
+
+def _skipped(land: Landscape, point: Point) -> Scalar:
+    return jnp.maximum(narrowest_flowed(land) - point.log_scales.min(), 0)
+
+
+def _summit(peak: Float[Array, "3 3"]) -> tuple[Scalar, Scalar]:
+    """The top of the parabola through three steps, if the middle one is the highest."""
+    times, heights = peak[:, 0], peak[:, 1]
+    rise, fall = jnp.diff(heights) / jnp.diff(times)
+    bend = (fall - rise) / (times[2] - times[0])
+    slope = rise + bend * (times[1] - times[0])
+    shift = jnp.where((rise > 0) & (fall < 0), -slope / (2 * bend), 0)
+    return times[1] + shift, heights[1] + slope * shift / 2
+
+
+def observe(
+    land: Landscape, rho: Scalar, point: Point, tolerance: Scalar, for_entry: Bool[Array, ""]
+) -> Observed:
+    """Follow `point` until ‖Dφ_t‖ can never rise again, or with `for_entry` until it enters."""
+    identity, inner = jnp.eye(len(land.centre)), jnp.log(rho / 2)
+    start = _start(land, point, identity)
+
+    def watch(old: _Notes, t: Scalar, state: State, tangents: Tangents) -> tuple:
+        q, derivative = push(coordinates, state, tangents)
+        height = jnp.log(jnp.linalg.eigvalsh(derivative @ derivative.T)[-1]) / 2
+        distance = land.distance(q)
+        now = jnp.array([t, height, jnp.log(distance)])
+        follows = old.peak[1, 0] == old.latest[0]
+        kept = old.peak.at[2].set(jnp.where(follows, now, old.peak[2])), old.derivative
+        higher = jnp.stack([old.latest, now, now.at[0].mul(2)]), derivative
+        peak, best = select(height > old.peak[1, 1], higher, kept)
+        rate = (old.latest[2] - now[2]) / (t - old.latest[0])
+        enters = jnp.isnan(old.entry[0]) & (now[2] <= inner)
+        entry = jnp.where(enters, jnp.array([t - (inner - now[2]) / rate, rate]), old.entry)
+        # Inside the ellipsoid tangents shrink in the norm of H* (5.5), which caps all that follows.
+        cap = jnp.minimum(
+            jnp.log(jnp.linalg.norm(derivative @ land.metric)),
+            height + jnp.log(land.curvatures[-1]) / 2,
+        )
+        past = cap - jnp.log(land.curvatures[0]) / 2 <= jnp.maximum(peak[1, 1], 0)
+        enough = ~jnp.isnan(entry[0]) & (past | for_entry)
+        return _Notes(now, peak, best, entry), enough, jnp.clip(distance, rho / 2, 1)
+
+    first = jnp.array([0, 0, jnp.log(land.distance(coordinates(start[0])))])
+    entry = jnp.where(first[2] <= inner, jnp.array([0.0, 1.0]), jnp.nan)
+    notes = _Notes(first, jnp.full((3, 3), -jnp.inf, float), identity, entry)
+    _, notes, done = integrate(land, start, jnp.array(jnp.inf), tolerance, watch, notes)
+    time, height = _summit(notes.peak)
+    direction = jnp.linalg.eigh(notes.derivative @ notes.derivative.T)[1][:, -1]
+    return Observed(*select(done, (height, time, direction, *notes.entry), (jnp.nan,) * 5))
+
+
+@eqx.filter_jit
+def sharp_search(
+    land: Landscape, R: Scalar, rho: Scalar, key: PRNGKeyArray, for_entry: Bool[Array, ""]
+) -> tuple[Scalar, tuple]:
+    """The sup over K_R of log ‖Dφ_t‖ or of the entry time.
+
+    Its by-products are the moments that attain it, the time, the direction, and how much of the
+    value lies beyond `narrowest_flowed`.
+    """
+
+    def objective(x: Parameters, this: Round) -> tuple[Scalar, Parameters, tuple]:
+        point, pull_back = jax.vjp(lambda x: chart(land, R, x), x)
+        seen = observe(land, rho, point, this.tolerance, for_entry)
+        time = jnp.where(for_entry, seen.entry, seen.time)
+        until = jnp.where((this.steps > 1) & (time > 0), time, 0)
+
+        def surrogate(point: Point) -> Scalar:
+            # The time and the direction are optimal, so they need not move with the point.
+            start = _start(land, point, seen.direction[None])
+            unwatched = (), jnp.array(False), jnp.ones(())
+            end = integrate(land, start, until, this.tolerance, lambda *_: unwatched, ())[0]
+            q, stretched = push(coordinates, *end)
+            lateness = jnp.log(land.distance(q)) / seen.entry_rate
+            height = jnp.log(jnp.linalg.norm(stretched))
+            return jnp.where(for_entry, lateness, height) + _skipped(land, point)
+
+        flat, unravel = ravel_pytree(point)
+        slope = unravel(jax.jacfwd(lambda flat: surrogate(unravel(flat)))(flat))
+        skipped = _skipped(land, point)
+        value = jnp.where(for_entry, seen.entry, seen.log_stretch) + skipped
+        extras = point.moments(), time + skipped, seen.direction, skipped
+        return value, pull_back(slope)[0], extras
+
+    share = jnp.where(for_entry, _ENTRY_STEPS, 1.0)
+    rounds = [r._replace(steps=jnp.ceil(share * r.steps).astype(int)) for r in _ROUNDS]
+    return maximise(objective, draw_parameters(key, land.dim), rounds, width=4)
