@@ -26,7 +26,7 @@ from .._results import (
     succeeded,
 )
 from .constants import Constants
-from .curvature import curvature_bounds
+from .curvature import Curvature, curvature_bounds
 from .landscape import Landscape, Scalar
 from .local import contraction_radius, lipschitz_constant
 from .sharp import sharp_search
@@ -75,6 +75,25 @@ def survey(V: AbstractPotential, optimum: Gaussian, R: Scalar) -> tuple[Landscap
     return Landscape(rule, optimum, V.num_levels == 1), errors.max()
 
 
+def check_assumptions(
+    V: AbstractPotential,
+    alpha: object = None,
+    beta: object = None,
+    key: PRNGKeyArray | None = None,
+    throw: bool = True,
+) -> tuple[Fit, Gaussian, Curvature]:
+    """The fit, ρ* or a stand-in for it, and the bounds of (2.1), which the target must keep."""
+    best = optimum_of(V, throw=False)
+    # A target with no optimum still deserves to be told where it breaks (2.1).
+    standard = Gaussian(jnp.zeros(V.dim), jnp.eye(V.dim))
+    optimum = select(succeeded(best.result), best.gaussian, standard)
+    curvature = curvature_bounds(V, alpha, beta, optimum, key_or_default(key))
+    if throw:
+        curvature.raise_if_broken()
+        raise_if_known(best.result)
+    return best, optimum, curvature
+
+
 def _as_radius(V: AbstractPotential, R: object, throw: bool) -> Scalar:
     if isinstance(R, Gaussian) or isinstance(R, list | tuple) or getattr(R, "ndim", 0) > 0:
         return energy_radius(V, R, throw=throw)
@@ -115,17 +134,9 @@ def stability_constants(
         raise_if_known(check_potential(V), "The potential: ")
     R, keys = _as_radius(V, R, throw), jax.random.split(key_or_default(key), 6)
     V, R = eqxi.nondifferentiable((V, R), msg="stability_constants has no derivative.")
-    best = optimum_of(V, throw=False)
-    # A target with no optimum still deserves to be told where it breaks (2.1).
-    standard = Gaussian(jnp.zeros(V.dim), jnp.eye(V.dim))
-    optimum = select(succeeded(best.result), best.gaussian, standard)
-    curvature = curvature_bounds(V, alpha, beta, optimum, keys[0])
+    best, optimum, curvature = check_assumptions(V, alpha, beta, keys[0], throw)
     sound = require((R >= 0) & (R < jnp.inf), RESULTS.bad_radius)
     valid = first_failure(curvature.result, best.result, sound)
-    if throw:
-        curvature.raise_if_broken()
-        raise_if_known(valid)
-
     radius = jnp.where(succeeded(valid), R, 0.0)
     land, error = survey(V, optimum, radius)
     valid = first_failure(valid, require(error <= V.tolerance, RESULTS.quadrature_inaccurate))

@@ -86,7 +86,9 @@ def curvature_bounds(
         kinds[name] = f"estimate from {side}" if bounds[-1] is None else known
     low, high = bounds
     if set(kinds.values()) == {"proven bound"}:
-        return Curvature(low, high, kinds, None, None, require(low > 0, RESULTS.not_strongly_convex))
+        return Curvature(
+            low, high, kinds, None, None, require(low > 0, RESULTS.not_strongly_convex)
+        )
 
     values, places = _scan(V, around, key)
     picks = jnp.array([jnp.argmin(values[:2]), 2 + jnp.argmax(values[2:])])

@@ -20,8 +20,9 @@ from .variational import Tangents, coordinates, integrate, push
 FINAL_TOLERANCE = 1e-6
 _ROUNDS = (
     Round(POOL, 1, 0.0, 2e-2),
-    Round(16, 20, 0.5, 1e-2),
-    Round(4, 50, 0.3, 3e-3),
+    Round(48, 10, 0.4, 2e-2),
+    Round(12, 20, 0.3, 1e-2),
+    Round(4, 40, 0.2, 3e-3),
     Round(4, 1, 0.0, FINAL_TOLERANCE),
 )
 # The entry time is nearly linear in the start's logarithms, and needs fewer steps.
@@ -155,4 +156,4 @@ def sharp_search(
 
     share = jnp.where(for_entry, _ENTRY_STEPS, 1.0)
     rounds = [r._replace(steps=jnp.ceil(share * r.steps).astype(int)) for r in _ROUNDS]
-    return maximise(objective, draw_parameters(key, land.dim), rounds, width=4)
+    return maximise(objective, draw_parameters(land, key), rounds, width=4)

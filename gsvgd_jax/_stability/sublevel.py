@@ -84,25 +84,30 @@ def chart(land: Landscape, R: Scalar, x: Parameters, boundary: bool = False) -> 
     return _on_ray(land, x, depth * radius * jnp.sqrt(R / resolved))
 
 
-def draw_parameters(key: PRNGKeyArray, dim: int, count: int = POOL) -> Float[Array, "count p"]:
-    """Starts for `chart`. Extremes spend the energy on few coordinates, and so do most of these."""
-    normal = jax.random.normal(key, (count, 4 * dim + dim**2 + 2))
-    ray, weights, turn, (balance, depth) = (
-        *jnp.split(normal[:, :-2], [2 * dim, 4 * dim], axis=1),
-        normal[:, -2:].T[..., None],
+def draw_parameters(
+    land: Landscape, key: PRNGKeyArray, count: int = POOL
+) -> Float[Array, "count p"]:
+    """Starts for `chart`.
+
+    Extremes spend the energy on few coordinates, often along the axes of Σ*, so many of these do.
+    """
+    d = land.dim
+    normal = jax.random.normal(key, (count, 4 * d + d**2 + 2))
+    shift, widths, spread, focus, balance, depth, turn = jnp.split(
+        normal, [d, 2 * d, 3 * d, 4 * d, 4 * d + 1, 4 * d + 2], axis=1
     )
-    shift, widths = jnp.split(ray, 2, axis=1)
-    widths = widths * jax.nn.softmax(3 * weights[:, :dim], axis=1)
-    shift = shift * jnp.exp(balance + weights[:, dim:] / 2 - 1) / math.sqrt(dim)
-    ray = jnp.concatenate([shift, widths], axis=1)
-    ray = ray * math.sqrt(1 + dim) / jnp.linalg.norm(ray, axis=1, keepdims=True)
+    axes = jnp.linalg.eigh(land.root)[1]
+    shift = (shift * jnp.exp(balance + spread - 1.5) / math.sqrt(d)) @ axes.T
+    ray = jnp.concatenate([shift, widths * jax.nn.softmax(3 * focus, axis=1)], axis=1)
+    ray = ray * math.sqrt(1 + d) / jnp.linalg.norm(ray, axis=1, keepdims=True)
+    turn = turn.at[::2].set(math.sqrt(1 + d) * axes.reshape(1, -1) + 0.1 * turn[::2])
     return jnp.concatenate([ray, turn, math.pi / 2 + 0.3 * depth], axis=1)
 
 
 @eqx.filter_jit
 def sample_sublevel(land: Landscape, R: Scalar, key: PRNGKeyArray, count: int) -> tuple:
     """The means and covariances of `count` random points of K_R, most of them near its boundary."""
-    starts = draw_parameters(key, land.dim, count)
+    starts = draw_parameters(land, key, count)
     return jax.vmap(lambda x: chart(land, R, x).moments())(starts)
 
 
@@ -112,7 +117,7 @@ def extremes(land: Landscape, R: Scalar, key: PRNGKeyArray) -> tuple[Float[Array
 
     Each is the maximum of a convex function, and so lies on the boundary.
     """
-    pool = draw_parameters(key, land.dim)
+    pool = draw_parameters(land, key)
 
     def search(which: Array) -> tuple:
         def size(x: Parameters) -> tuple[Scalar, tuple]:

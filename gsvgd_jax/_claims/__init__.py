@@ -1,0 +1,1 @@
+"""Each claim of the paper as an experiment with a computed verdict."""

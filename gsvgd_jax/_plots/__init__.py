@@ -1,0 +1,1 @@
+"""Figures. Each function returns a matplotlib object, and touches no global state."""
