@@ -14,6 +14,19 @@ import gsvgd_jax as gs
 ROOT = HERE.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 COSTLY = {
+    "stability_constants",
+    "oracle_bound",
+    "energy_decay_bound",
+    "distance_decay_bound",
+    "size_and_time_for",
+    "plot_cloud",
+    "animate_cloud",
+    "plot_curve",
+    "plot_tail",
+    "plot_constants",
+    "plot_phase_portrait",
+    "constants.md",
+    "claims.md",
     "expected_sup_gradient",
     "replicate_sup",
     "w2_curve",

@@ -18,7 +18,7 @@ from .sublevel import NARROW, Point, chart, draw_parameters
 from .variational import Tangents, coordinates, integrate, push
 
 FINAL_TOLERANCE = 1e-6
-_ROUNDS = (
+ROUNDS = (
     Round(POOL, 1, 0.0, 2e-2),
     Round(48, 10, 0.4, 2e-2),
     Round(12, 20, 0.3, 1e-2),
@@ -155,5 +155,5 @@ def sharp_search(
         return value, pull_back(slope)[0], extras
 
     share = jnp.where(for_entry, _ENTRY_STEPS, 1.0)
-    rounds = [r._replace(steps=jnp.ceil(share * r.steps).astype(int)) for r in _ROUNDS]
+    rounds = [r._replace(steps=jnp.ceil(share * r.steps).astype(int)) for r in ROUNDS]
     return maximise(objective, draw_parameters(land, key), rounds, width=4)

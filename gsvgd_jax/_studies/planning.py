@@ -47,7 +47,7 @@ def _upper_quantile(errors: np.ndarray, level: float) -> float:
     if rank >= len(errors):
         needed = math.ceil(math.log(1 - _ASSURANCE) / math.log(level))
         raise InputError(
-            f"This confidence needs at least {needed} replicates, but the study has {len(errors)}."
+            f"This confidence needs at least {needed:,} replicates; the study has {len(errors):,}."
         )
     # A failed replicate is NaN and sorts last, so it counts as a miss.
     return float(np.nan_to_num(np.sort(errors)[rank], nan=np.inf, posinf=np.inf))
