@@ -137,7 +137,12 @@ def test_each_point_attains_its_figure():
 
 def test_a_sublevel_of_one_point():
     found = example(0.0)
-    assert (found.M_R, found.T_R, found.sharp_T_R, found.sharp_S_R) == (approx(0, abs=1e-9), 0, 0, 1)
+    assert (found.M_R, found.T_R, found.sharp_T_R, found.sharp_S_R) == (
+        approx(0, abs=1e-9),
+        0,
+        0,
+        1,
+    )
     assert found.a_R == approx(found.b_R) == approx(found.optimum.root[0, 0])
     assert found.log_S_R == approx(np.log(found.cond_H_star) / 2)
 
@@ -151,7 +156,7 @@ def test_gaussian_targets_on_the_line(seed):
     mobility = [[1 + mean**2, mean * sd], [mean * sd, sd**2]]
     np.testing.assert_allclose(found.H_star, np.diag([1, 2]) / sd**2, atol=1e-9)
     assert found.kappa_star == approx(np.linalg.eigvalsh(mobility)[0] / sd**2)
-    assert found.M_R == approx(abs(mean) + sd * (2 * R) ** 0.5)
+    assert approx(abs(mean) + sd * (2 * R) ** 0.5) == found.M_R
     assert (found.a_R, found.b_R) == (approx(narrow * sd), approx(wide * sd))
 
 
@@ -171,8 +176,8 @@ def test_nothing_overflows():
 def test_the_radius_of_a_start_or_a_cloud():
     cloud, target = np.array([[0.0], [1.0], [5.0]]), bowl([1.0], [[4.0]])
     gap = (1 + cloud.var()) / 8 - 0.5 - np.log(cloud.std() / 2)
-    assert gs.stability_constants(target, cloud).R == approx(gap)
-    assert gs.stability_constants(target, gs.Gaussian([3.0], [[4.0]])).R == approx(0.5)
+    assert approx(gap) == gs.stability_constants(target, cloud).R
+    assert approx(0.5) == gs.stability_constants(target, gs.Gaussian([3.0], [[4.0]])).R
     assert gs.energy_radius(target, cloud, gs.Gaussian([3.0], [[4.0]])) == approx(0.5)
 
 
@@ -208,7 +213,9 @@ def test_bad_input(call, message):
 
 
 def test_a_target_that_is_not_convex_is_told_where():
-    with pytest.raises(gs.InputError, match=r"breaks assumption \(2.1\).*eigenvalue -0.5\b") as error:
+    with pytest.raises(
+        gs.InputError, match=r"breaks assumption \(2.1\).*eigenvalue -0.5\b"
+    ) as error:
         gs.stability_constants(gs.cosine_example(1.5))
     x = float(str(error.value).split("[")[1].split("]")[0])
     assert 1 - 1.5 * np.cos(x) < -0.49

@@ -73,8 +73,8 @@ def decay(lab: Lab, paper: Paper) -> Finding:
     left.set_ylabel("$F - F^*$")
     right.set_ylabel(r"$\Vert q - q^*\Vert$")
     method = (
-        f"{len(tracks)} flows from K_R in d = {bench.dim}, with R = {constants.R:g}. The paper's rate "
-        f"α p_R is {constants.text('lambda_R')}; the slowest rate at q* is "
+        f"{len(tracks)} flows from K_R in d = {bench.dim}, with R = {constants.R:g}. The "
+        f"paper's rate α p_R is {constants.text('lambda_R')}; the slowest rate at q* is "
         f"{bench.slowest_rate:.4g}, and the slowest measured is {rate:.4g}."
     )
     return Finding(method, checks, figure)

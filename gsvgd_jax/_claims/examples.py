@@ -55,8 +55,9 @@ def no_global_constant(lab: Lab, paper: Paper) -> Finding:
     axes.set(xlabel="starting sd, $r_0$", ylabel=r"$D_r\phi_t(r_0)$, on reaching $r_c$")
     legend(axes)
     method = (
-        f"The potential (8.1) with κ = {_KAPPA:g}, a = {_A:g} and k = {_K:g}, and r_c = r*/2. Central "
-        f"differences of the flow at a frozen time. At r₀ = 1e-8 the derivative is {derivatives[-1]:.6g}."
+        f"The potential (8.1) with κ = {_KAPPA:g}, a = {_A:g} and k = {_K:g}, and r_c = r*/2. "
+        "Central differences of the flow at a frozen time. "
+        f"At r₀ = 1e-8 the derivative is {derivatives[-1]:.6g}."
     )
     return Finding(method, checks, figure)
 
@@ -115,7 +116,7 @@ def cosine_perturbation(lab: Lab, paper: Paper) -> Finding:
         ),
     ]
     method = (
-        f"ε = {epsilon:g}, at {count:,} random points (μ, s). The energy is by Gauss–Hermite quadrature "
-        "of V, and its derivatives by autodiff."
+        f"ε = {epsilon:g}, at {count:,} random points (μ, s). The energy is by Gauss–Hermite "
+        "quadrature of V, and its derivatives by autodiff."
     )
     return Finding(method, checks, plot_phase_portrait(V, [0.1, 1.0]))

@@ -13,10 +13,13 @@ from .._gaussian import Gaussian
 from .._operators import flow_jacobian
 from .._potentials.base import AbstractPotential
 from .._potentials.cosine import cosine_example
+from .._results import code
 from .._stability.api import energy_radius, optimum_of, stability_constants
 from .._stability.constants import Constants
 from .._studies.draws import as_seed
 from .._studies.run import FailedReplicatesWarning, study
+from .._studies.summary import with_summary
+from .._sup.api import Sup, sup_w2_squared
 from .._wasserstein.api import w2_squared
 
 if TYPE_CHECKING:
@@ -25,6 +28,7 @@ if TYPE_CHECKING:
 # Every flow has this many times, and every small cloud one size, so that each compiles once.
 TIMES = 96
 W2_RTOL = 1e-3
+SUP_RTOL = 3e-3
 FLOW_RTOL = 1e-10
 
 
@@ -74,7 +78,7 @@ class Bench:
 
     def __init__(self, V: AbstractPotential, full: bool, seed: int):
         self.V, self.dim, self.full, self.seed = V, V.dim, full, seed
-        self.cloud_size = max(32, 8 * self.dim)
+        self.cloud_size = 2 * (self.dim + 1) * max(4, math.ceil(16 / (self.dim + 1)))
 
     @functools.cached_property
     def optimum(self) -> Gaussian:
@@ -117,16 +121,38 @@ class Bench:
         """Those of the study, from N = d + 1."""
         if self.dim == 1:
             return [2, 32, 256, 2048] + [16384] * self.full
-        growth = (1, 4, 16, 64 if self.dim <= 3 else 32) if self.full else (1, 8)
+        growth = (1, 4, 16, 64) if self.full else (1, 8 if self.dim <= 3 else 4)
         return [self.dim + 1] + [self.cloud_size * k for k in growth]
+
+    def sup(self, cloud: np.ndarray, throw: bool = True) -> Sup:
+        """Its sup against the start's flow. Its size must divide the largest of `sizes`."""
+        # Copies of each point leave the law alone, and let one compilation serve every N.
+        copies = 1 if self.full or self.dim == 1 else self.sizes[-1] // len(cloud)
+        points = np.repeat(cloud, copies, axis=0)
+        return sup_w2_squared(self.V, points, self.start, rtol=SUP_RTOL, throw=throw)
 
     @functools.cached_property
     def study(self) -> "xr.Dataset":
-        replicates = (10_000 if self.dim == 1 else 64) * (10 if self.full else 1)
-        with warnings.catch_warnings():
-            # The claims count the failures themselves.
-            warnings.simplefilter("ignore", FailedReplicatesWarning)
-            return study(self.V, self.start, self.sizes, replicates, self.seed, rtol=3 * W2_RTOL)
+        """The sups of iid clouds from the start, with a study's summary."""
+        import xarray as xr
+
+        if self.full or self.dim == 1:
+            replicates = (10_000 if self.dim == 1 else 48) * (10 if self.full else 1)
+            with warnings.catch_warnings():
+                # The claims count the failures themselves.
+                warnings.simplefilter("ignore", FailedReplicatesWarning)
+                return study(self.V, self.start, self.sizes, replicates, self.seed, rtol=SUP_RTOL)
+        # A study compiles for each N, which would take far longer than these few replicates.
+        rng = np.random.default_rng(self.seed)
+        clouds = [self.draw(rng.normal(size=(48, size, self.dim))) for size in self.sizes]
+        sups = [[self.sup(cloud, throw=False) for cloud in row] for row in clouds]
+        table = np.array([[(sup.value, code(sup.result)) for sup in row] for row in sups])
+        axes = ("N", "replicate")
+        variables = {
+            "sup_w2_squared": (axes, table[..., 0]),
+            "status": (axes, table[..., 1].astype(int)),
+        }
+        return with_summary(xr.Dataset(variables, {"N": self.sizes}, {"dim": self.dim}))
 
     def flow(self, mean: object, cov: object, ts: np.ndarray | None = None) -> Track:
         """The flow from these moments, at `TIMES` times from 0."""

@@ -5,8 +5,7 @@ from scipy import signal, stats
 
 from .._plots.canvas import canvas, legend
 from .._stability.api import energy_radius
-from .._sup.api import sup_w2_squared
-from .lab import W2_RTOL, Lab, cloud_moments, matrix_power, shape_error
+from .lab import SUP_RTOL, Lab, cloud_moments, matrix_power, shape_error
 from .paper import Paper
 from .verdicts import Finding, at_most
 
@@ -49,11 +48,11 @@ def oracle(lab: Lab, paper: Paper) -> Finding:
             mean, cov = cloud_moments(cloud)
             roots = matrix_power(cov, 0.5) - matrix_power(start.cov, 0.5)
             mismatch = np.sum((mean - np.asarray(start.mean)) ** 2) + np.sum(roots**2)
-            rows.append((sup_w2_squared(V, cloud, start).value, mismatch, shape_error(cloud)))
+            rows.append((bench.sup(cloud).value, mismatch, shape_error(cloud)))
         sups, *terms = np.array(rows).reshape(-1, 3).T
         bound = np.asarray(paper.oracle(constants, *terms))
         checks.append(
-            at_most(f"(2.10) with the sharp S_R, {kind} clouds", sups, bound, 2 * W2_RTOL)
+            at_most(f"(2.10) with the sharp S_R, {kind} clouds", sups, bound, 2 * SUP_RTOL)
         )
         axes.loglog(bound, sups, "o", markersize=4, alpha=0.8, label=kind)
         everything += rows
@@ -61,7 +60,7 @@ def oracle(lab: Lab, paper: Paper) -> Finding:
     sups, *terms = np.array(everything).reshape(-1, 3).T
     loose = np.asarray(paper.oracle(constants, *terms, sharp=False, log=True))
     with np.errstate(over="ignore"):
-        check = at_most("(2.10) with the paper's S_R", sups, np.exp(loose), 2 * W2_RTOL)
+        check = at_most("(2.10) with the paper's S_R", sups, np.exp(loose), 2 * SUP_RTOL)
     if len(sups):
         spare = np.min(loose - np.log(sups))
         check = check._replace(measured=f"the bound is at least e^{spare:.6g} times the sup")

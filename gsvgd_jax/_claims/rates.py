@@ -64,8 +64,9 @@ def expected_rate(lab: Lab, paper: Paper) -> Finding:
         if alike:
             notes.append(
                 f"In d = {d}, this test at N ≤ {sizes[-1]:,} cannot tell the stated rate from "
-                f"{', '.join(alike)}. The measured exponent is {exponent(large, means[1:])[0]:.3f}, "
-                f"and the stated rate's is {exponent(large, rates[1:])[0]:.3f}."
+                f"{', '.join(alike)}. The measured exponent is "
+                f"{exponent(large, means[1:])[0]:.3f}, and the stated rate's is "
+                f"{exponent(large, rates[1:])[0]:.3f}."
             )
         runs.append(f"d = {d}: {data.sizes['replicate']:,} clouds at N = {_sizes(sizes)}")
         style: dict = {"color": f"C{k}", "marker": "o", "markersize": 4, "capsize": 2}
@@ -146,6 +147,6 @@ def last_iterate(lab: Lab, paper: Paper) -> Finding:
     legend(axes)
     method = (
         f"{count} clouds in d = {bench.dim} at N = {_sizes(sizes)}. With c = {c:.3g}, beside a "
-        f"slowest rate at q* of {bench.slowest_rate:.3g}, C = {found[2]:.3g} suffices at every time."
+        f"slowest rate at q* of {bench.slowest_rate:.3g}, C = {found[2]:.3g} suffices throughout."
     )
     return Finding(method, checks, figure)

@@ -23,8 +23,8 @@ b.holds, b.undecided, b.fails { padding: .1rem .5rem; border-radius: .3rem; font
 .note { border-left: 3px solid #c99700; padding-left: .8rem; }
 """
 _READING = (
-    "An experiment can refute a claim, but never prove it: “holds” means that every check passed at "
-    "these sizes. “Undecided” means that the sampling error is too large to tell, or that the "
+    "An experiment can refute a claim, but never prove it: “holds” means that every check passed "
+    "at these sizes. “Undecided” means that the sampling error is too large to tell, or that the "
     f"experiment could not be run. Intervals are ±{SIGMAS:g} standard errors. A ratio counts as "
     f"bounded if its exponent in N is within {DRIFT:g} of 0."
 )

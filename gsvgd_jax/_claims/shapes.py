@@ -96,9 +96,9 @@ def limit_cloud(lab: Lab, paper: Paper) -> Finding:
     right.set(xlabel="shape error at the start", ylabel=r"$W_2^2$(limit cloud, $\rho^*$)")
     legend(right)
     method = (
-        f"{len(clouds)} iid clouds of {bench.cloud_size} points in d = {d}. The distance to the limit "
-        "pairs each particle with its own limit, which bounds W₂ from above. Each whitening is "
-        "flowed separately, by SciPy's LSODA."
+        f"{len(clouds)} iid clouds of {bench.cloud_size} points in d = {d}. The distance to the "
+        "limit pairs each particle with its own limit, which bounds W₂ from above. Each whitening "
+        "is flowed separately, by SciPy's LSODA."
     )
     return Finding(method, checks, figure)
 
@@ -150,8 +150,8 @@ def non_gaussian_starts(lab: Lab, paper: Paper) -> Finding:
     axes.set_title("dashed: the limits", fontsize=10)
     legend(axes, loc="lower left")
     method = (
-        f"The mean of {count} clouds of each law and size in d = {d}, with independent coordinates. "
-        f"D₀ is by quadrature. W₂ may differ from its limit by {noise:.2g}, which is 1.5 times that "
-        "of a Gaussian start."
+        f"The mean of {count} clouds of each law and size in d = {d}, with independent "
+        f"coordinates. D₀ is by quadrature. W₂ may differ from its limit by {noise:.2g}, which is "
+        "1.5 times that of a Gaussian start."
     )
     return Finding(method, checks, figure)

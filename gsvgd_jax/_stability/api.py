@@ -95,7 +95,7 @@ def check_assumptions(
 
 
 def _as_radius(V: AbstractPotential, R: object, throw: bool) -> Scalar:
-    if isinstance(R, Gaussian) or isinstance(R, list | tuple) or getattr(R, "ndim", 0) > 0:
+    if isinstance(R, Gaussian | list | tuple) or getattr(R, "ndim", 0) > 0:
         return energy_radius(V, R, throw=throw)
     radius = as_array(R, "R")
     if throw and not isinstance(radius, Tracer) and not 0 <= radius < jnp.inf:
@@ -135,7 +135,7 @@ def stability_constants(
     R, keys = _as_radius(V, R, throw), jax.random.split(key_or_default(key), 6)
     V, R = eqxi.nondifferentiable((V, R), msg="stability_constants has no derivative.")
     best, optimum, curvature = check_assumptions(V, alpha, beta, keys[0], throw)
-    sound = require((R >= 0) & (R < jnp.inf), RESULTS.bad_radius)
+    sound = require((R >= 0) & (jnp.inf > R), RESULTS.bad_radius)
     valid = first_failure(curvature.result, best.result, sound)
     radius = jnp.where(succeeded(valid), R, 0.0)
     land, error = survey(V, optimum, radius)

@@ -3,7 +3,6 @@
 import math
 from typing import NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -15,7 +14,7 @@ from .._inputs import as_array
 from .._potentials.base import AbstractPotential
 from .._results import RESULTS, InputError, first_failure, require
 from .landscape import Scalar
-from .search import POOL, Parameters, maximise, with_gradient
+from .search import POOL, Parameters, maximise, searching, with_gradient
 
 # In sds of ρ*. An extreme that still changes fourfold between the two has no bound.
 _NEAR, _FAR = 1e3, 1e6
@@ -47,7 +46,7 @@ class Curvature(NamedTuple):
                 )
 
 
-@eqx.filter_jit
+@searching
 def _scan(V: AbstractPotential, around: Gaussian, key: PRNGKeyArray) -> tuple[Array, Array]:
     """The least and the greatest eigenvalue of ∇²V, each near and far, and where they lie."""
     spread = jnp.geomspace(0.3, 10, POOL)[:, None]

@@ -1,6 +1,5 @@
 """The constants that come from Df at single points: ϱ and ℓ_R."""
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import PRNGKeyArray
@@ -8,11 +7,11 @@ from jaxtyping import PRNGKeyArray
 from .._linalg import symmetrise
 from .._operators import from_flat, to_flat
 from .landscape import Landscape, Scalar
-from .search import POOL, Parameters, crossing, maximise, with_gradient
+from .search import POOL, Parameters, crossing, maximise, searching, with_gradient
 from .sublevel import rotation
 
 
-@eqx.filter_jit
+@searching
 def contraction_radius(land: Landscape, key: PRNGKeyArray) -> tuple[Scalar, tuple]:
     """ϱ, and the moments of the nearest point to q* at which (5.3) fails or A turns singular."""
     whiten = jnp.linalg.inv(jnp.linalg.cholesky(land.root))
@@ -39,7 +38,7 @@ def contraction_radius(land: Landscape, key: PRNGKeyArray) -> tuple[Scalar, tupl
     return jnp.exp(-value), point
 
 
-@eqx.filter_jit
+@searching
 def lipschitz_constant(
     land: Landscape, M: Scalar, a: Scalar, b: Scalar, key: PRNGKeyArray
 ) -> tuple[Scalar, tuple]:

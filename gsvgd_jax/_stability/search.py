@@ -1,30 +1,36 @@
 """Batched multi-start ascent, and the crossing of a level along a ray."""
 
+import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, ParamSpec, TypeVar
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import optax
 from jax import lax
+from jax.core import Tracer
 from jaxtyping import Array, Float
 
 from .._control import frozen
 from .landscape import Scalar
 
+P = ParamSpec("P")
+T = TypeVar("T")
 Parameters = Float[Array, " p"]
 
 
 class Round(NamedTuple):
     """The best `starts` so far each take `steps` steps, whose length falls from `rate`.
 
-    `tolerance` is for objectives that are themselves approximate.
+    `tolerance` is for objectives that are themselves approximate. `momentum` helps along a ridge.
     """
 
     starts: Any
     steps: Any
     rate: Any = 0.0
     tolerance: Any = 0.0
+    momentum: Any = 0.6
 
 
 # It gives a value, its gradient and any by-products. One step needs no gradient.
@@ -33,6 +39,20 @@ Objective = Callable[[Parameters, Round], tuple[Scalar, Parameters, Any]]
 POOL = 256
 THOROUGH = (Round(POOL, 1), Round(32, 50, 0.4), Round(8, 100, 0.2), Round(8, 60, 0.02))
 _DECAY = 0.03
+
+
+def searching(function: Callable[P, T]) -> Callable[P, T]:
+    """Compile a search. It takes longer to compile than to run, so XLA optimises it lightly."""
+    nested = eqx.filter_jit(function)
+    light = eqx.filter_jit(function, compiler_options={"xla_backend_optimization_level": 1})  # pyright: ignore[reportCallIssue]
+
+    @functools.wraps(function)
+    def call(*args: P.args, **options: P.kwargs) -> T:
+        # Only an outermost jit may set options.
+        traced = any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(args))
+        return (nested if traced else light)(*args, **options)
+
+    return call
 
 
 def with_gradient(function: Callable[[Parameters], tuple[Scalar, Any]]) -> Objective:
@@ -50,13 +70,13 @@ def maximise(
     pool: Float[Array, "starts p"],
     rounds: Sequence[Round] = THOROUGH,
     width: int = 8,
+    niche: Callable[[Any], Float[Array, " k"]] | None = None,
 ) -> tuple[Scalar, Any]:
     """The greatest value found, or NaN if there is none, and its by-products.
 
-    Starts climb `width` at a time. All rounds share one loop, so `objective` compiles once.
+    Starts climb `width` at a time. All rounds share one loop, so `objective` compiles once. `niche`
+    maps by-products to a place: a start within 1 of a better one yields to those elsewhere.
     """
-    # Short memories: the gradient is exact, and shrinks by decades on the way up.
-    adam = optax.scale_by_adam(b1=0.6, b2=0.9, eps=1e-30)
     evaluate = jax.jit(jax.vmap(objective, (0, None)))
     plan = jax.tree.map(lambda *column: jnp.array(column), *rounds)
     shapes = evaluate.eval_shape(pool[:width], jax.tree.map(lambda x: x[0], plan))[2]
@@ -64,6 +84,9 @@ def maximise(
     unknown = jnp.full(width, -jnp.inf, float)
 
     def climb(x: Array, this: Round) -> tuple:
+        # Short memories: the gradient is exact, and shrinks by decades on the way up.
+        adam = optax.scale_by_adam(b1=this.momentum, b2=0.9, eps=1e-30)
+
         def step(k: Array, carry: tuple) -> tuple:
             x, state, best = carry
             value, gradient, extra = evaluate(x, this)
@@ -90,7 +113,12 @@ def maximise(
 
         table = (jnp.full_like(table[0], -jnp.inf), *table[1:])
         table = lax.fori_loop(0, this.starts // width, batch, table)
-        order = jnp.argsort(-table[0])
+        rivals = jnp.zeros(len(pool), int)
+        if niche is not None:
+            places = jax.vmap(niche)(table[2])
+            near = jnp.sum((places[:, None] - places[None, :]) ** 2, axis=-1) < 1
+            rivals = jnp.sum(near & (table[0][:, None] < table[0][None, :]), axis=1)
+        order = jnp.lexsort((-table[0], jnp.where(table[0] > -jnp.inf, rivals, len(pool))))
         return jax.tree.map(lambda x: x[order], table), None
 
     extras = jax.tree.map(lambda x: jnp.zeros((len(pool), *x.shape[1:]), x.dtype), blank)

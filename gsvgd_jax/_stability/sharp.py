@@ -1,8 +1,8 @@
-"""The sharp figures, from the flow itself: the least S_R, and the latest entry into the ellipsoid."""
+"""The sharp figures, from the flow itself: the least S_R, and the latest entry time."""
 
+import math
 from typing import NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
@@ -10,19 +10,19 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from .._control import frozen, select
 from .._geometry import State, pack
-from .._linalg import Matrix
+from .._linalg import Matrix, inverse
 from .._operators import Flat, from_flat
 from .landscape import Landscape, Operator, Scalar
-from .search import POOL, Parameters, Round, maximise
+from .search import POOL, Parameters, Round, maximise, searching
 from .sublevel import NARROW, Point, chart, draw_parameters
 from .variational import Tangents, coordinates, integrate, push
 
 FINAL_TOLERANCE = 1e-6
 ROUNDS = (
-    Round(POOL, 1, 0.0, 2e-2),
-    Round(48, 10, 0.4, 2e-2),
-    Round(12, 20, 0.3, 1e-2),
-    Round(4, 40, 0.2, 3e-3),
+    Round(POOL, 1, 0.0, 1e-2),
+    Round(32, 12, 0.3, 1e-2),
+    Round(12, 24, 0.2, 5e-3),
+    Round(4, 60, 0.1, 1e-3, 0.85),
     Round(4, 1, 0.0, FINAL_TOLERANCE),
 )
 # The entry time is nearly linear in the start's logarithms, and needs fewer steps.
@@ -32,8 +32,8 @@ _ENTRY_STEPS = 0.6
 def narrowest_flowed(land: Landscape) -> float:
     """The least log scale from which a flow is integrated.
 
-    A narrower axis does not move the rest, and grows like eᵗ once they have settled. So each
-    further unit adds 1 to log ‖Dφ‖ and to the time (Proposition 8.1).
+    A narrower axis does not move the rest, and grows exponentially once they have settled. So each
+    further unit adds 1 to log ‖Dφ‖ (Proposition 8.1), and one e-folding of that growth to the time.
     """
     return -20.0 if land.exact else NARROW
 
@@ -46,6 +46,7 @@ class Observed(NamedTuple):
     direction: Flat
     entry: Scalar
     entry_rate: Scalar  # how fast the log of the distance falls on entry
+    growth: Scalar  # the rate at which a very narrow start widens
 
 
 class _Notes(NamedTuple):
@@ -53,6 +54,7 @@ class _Notes(NamedTuple):
     peak: Float[Array, "3 3"]  # the same before, at and after the highest step
     derivative: Operator
     entry: Float[Array, " 2"]
+    growth: Scalar
 
 
 def _polar(root: Matrix) -> Matrix:
@@ -110,18 +112,22 @@ def observe(
         )
         past = cap - jnp.log(land.curvatures[0]) / 2 <= jnp.maximum(peak[1, 1], 0)
         enough = ~jnp.isnan(entry[0]) & (past | for_entry)
-        return _Notes(now, peak, best, entry), enough, jnp.clip(distance, rho / 2, 1)
+        unwhiten = inverse(state[:, :-1])
+        narrow = jnp.linalg.norm(unwhiten @ land.root) > math.exp(-narrowest_flowed(land) / 3)
+        growth = jnp.where(narrow, jnp.trace(unwhiten @ land.velocity(state)[:, :-1]), old.growth)
+        return _Notes(now, peak, best, entry, growth), enough, jnp.clip(distance, rho / 2, 1)
 
     first = jnp.array([0, 0, jnp.log(land.distance(coordinates(start[0])))])
     entry = jnp.where(first[2] <= inner, jnp.array([0.0, 1.0]), jnp.nan)
-    notes = _Notes(first, jnp.full((3, 3), -jnp.inf, float), identity, entry)
+    notes = _Notes(first, jnp.full((3, 3), -jnp.inf, float), identity, entry, jnp.ones(()))
     _, notes, done = integrate(land, start, jnp.array(jnp.inf), tolerance, watch, notes)
     time, height = _summit(notes.peak)
     direction = jnp.linalg.eigh(notes.derivative @ notes.derivative.T)[1][:, -1]
-    return Observed(*select(done, (height, time, direction, *notes.entry), (jnp.nan,) * 5))
+    seen = height, time, direction, *notes.entry, notes.growth
+    return Observed(*select(done, seen, (jnp.nan,) * len(seen)))
 
 
-@eqx.filter_jit
+@searching
 def sharp_search(
     land: Landscape, R: Scalar, rho: Scalar, key: PRNGKeyArray, for_entry: Bool[Array, ""]
 ) -> tuple[Scalar, tuple]:
@@ -136,6 +142,7 @@ def sharp_search(
         seen = observe(land, rho, point, this.tolerance, for_entry)
         time = jnp.where(for_entry, seen.entry, seen.time)
         until = jnp.where((this.steps > 1) & (time > 0), time, 0)
+        weight = jnp.where(for_entry, 1 / seen.growth, 1)
 
         def surrogate(point: Point) -> Scalar:
             # The time and the direction are optimal, so they need not move with the point.
@@ -145,15 +152,21 @@ def sharp_search(
             q, stretched = push(coordinates, *end)
             lateness = jnp.log(land.distance(q)) / seen.entry_rate
             height = jnp.log(jnp.linalg.norm(stretched))
-            return jnp.where(for_entry, lateness, height) + _skipped(land, point)
+            return jnp.where(for_entry, lateness, height) + weight * _skipped(land, point)
 
         flat, unravel = ravel_pytree(point)
         slope = unravel(jax.jacfwd(lambda flat: surrogate(unravel(flat)))(flat))
         skipped = _skipped(land, point)
-        value = jnp.where(for_entry, seen.entry, seen.log_stretch) + skipped
-        extras = point.moments(), time + skipped, seen.direction, skipped
+        value = jnp.where(for_entry, seen.entry, seen.log_stretch) + weight * skipped
+        extras = point.moments(), time + skipped / seen.growth, seen.direction, skipped
         return value, pull_back(slope)[0], extras
+
+    def niche(extras: tuple) -> Array:
+        # Each axis that may be the narrow one has a summit of its own, and some are hard to climb.
+        (mean, cov), whiten = extras[0], jnp.linalg.inv(land.root)
+        place = pack(whiten @ (mean - land.mean), whiten @ cov @ whiten - jnp.eye(land.dim))
+        return 1.5 * place.ravel() / (jnp.linalg.norm(place) + 1e-300)
 
     share = jnp.where(for_entry, _ENTRY_STEPS, 1.0)
     rounds = [r._replace(steps=jnp.ceil(share * r.steps).astype(int)) for r in ROUNDS]
-    return maximise(objective, draw_parameters(land, key), rounds, width=4)
+    return maximise(objective, draw_parameters(land, key), rounds, 4, niche)

@@ -91,7 +91,7 @@ def integrate(
     After each step `watch` returns new notes, whether to stop, and the whitened length that the
     state's error is relative to. The last result is whether the steps sufficed.
     """
-    limit = 300 / jnp.cbrt(tolerance)
+    limit, whiten = 300 / jnp.cbrt(tolerance), inverse(land.root)
 
     def unfinished(carry: tuple) -> Array:
         _, _, _, _, done, _, count = carry
@@ -105,7 +105,9 @@ def integrate(
         new = state + change, tangents + moved[:, 0]
         # At q* the state has no error to limit the step, but its tangents do.
         in_tangents = jnp.linalg.norm(moved[:, 1]) / (jnp.linalg.norm(tangents) + 1e-100)
-        in_state = jnp.linalg.norm(inverse(state[:, :-1]) @ error) / (length + 1e-11 / tolerance)
+        # Each column of B is held to its own size, however narrow; the mean, to at least one sd.
+        sizes = jnp.linalg.norm(whiten @ state.at[:, -1].add(-land.mean), axis=0).at[-1].add(1)
+        in_state = jnp.linalg.norm(whiten @ error / sizes[None, :]) / (length + 1e-11 / tolerance)
         ratio = frozen(jnp.nan_to_num(jnp.maximum(in_state, in_tangents) / tolerance, nan=1e9))
         seen, enough, scale = watch(notes, t + h, *new)
         after = t + h, new, seen, enough | last, scale

@@ -98,8 +98,9 @@ def size_and_time_for(
     """The `.n` and `.time` from which W₂²(particles, ρ*) ≤ `error`, with probability `confidence`.
 
     `data` is a study of `V`, and the particles start as its did. With `against="mean_field"` the
-    distance is to ρ_t over all time, and `.time` is 0. The answer errs on the safe side. Between the
-    study's sizes it interpolates; past them it follows r_d(N), and says so; it never goes below them.
+    distance is to ρ_t over all time, and `.time` is 0. The answer errs on the safe side. Between
+    the study's sizes it interpolates; past them it follows r_d(N), and says so; it never goes below
+    them.
 
     >>> V = gs.cosine_example(0.1)
     >>> data = gs.study(V, gs.Gaussian([2.0], [[1.0]]), [64, 512], 1000)
