@@ -166,7 +166,8 @@ def test_nothing_overflows():
     # The narrowest start is r = exp(-R - 1/2). From it ṙ = r - r³, which peaks at 2/√27.
     assert found.log_a_R == approx(-R - 0.5, abs=1e-4)
     assert found.log_sharp_S_R == approx(R + 0.5 + np.log(2 / 27**0.5), abs=1e-2)
-    assert R < found.sharp_T_R < R + 10
+    # That takes a time of about R; the extrapolation of times is good to a few percent.
+    assert R < found.sharp_T_R < 1.05 * R
     assert 4 * R < found.log_T_R < found.log_log_S_R < 4 * R + 100
     assert "extrapolated" in found.kinds["sharp_S_R"]
     assert "inf" not in str(found) and "nan" not in str(found)

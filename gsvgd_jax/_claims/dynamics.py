@@ -20,7 +20,12 @@ def _tracks(lab: Lab, bench: Bench) -> list[Track]:
     """Flows from random points of K_R, and from those that attain its constants."""
     constants, key = bench.constants, jax.random.key(lab.seed + 1)
     land, _ = survey(bench.V, constants.optimum, constants.R)
-    starts = list(zip(*sample_sublevel(land, constants.R, key, lab.count(64)), strict=True))
+    means, covs = map(np.array, sample_sublevel(land, constants.R, key, lab.count(64)))
+    roots = matrix_power(covs, 0.5)
+    # Close pairs separate most. K_R is convex, so every second point moves up to the one before.
+    for part in (means, roots):
+        part[1::2] += 0.95 * (part[::2] - part[1::2])
+    starts = list(zip(means, roots @ roots, strict=True))
     starts += [constants.attained[name] for name in ("M_R", "a_R", "b_R", "sharp_T_R")]
     return [bench.flow(*start) for start in starts]
 
@@ -131,7 +136,7 @@ def stability(lab: Lab, paper: Paper) -> Finding:
     ]
 
     figure, (axes,) = canvas()
-    shown = stretches[np.argsort(stretches.max(axis=1))[:: -max(1, len(stretches) // 150)]]
+    shown = stretches[:128]
     axes.plot(ts, shown.T, color="C0", linewidth=0.5, alpha=0.3)
     axes.plot([], [], color="C0", linewidth=0.8, label="random pairs")
     axes.plot(close_ts, close, "C1", label="the worst close pair")

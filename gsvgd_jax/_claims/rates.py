@@ -54,6 +54,11 @@ def expected_rate(lab: Lab, paper: Paper) -> Finding:
         below = within(f"d = {d}: nor does it vanish (2.13)", *drift, -DRIFT, np.inf)
         checks += [above._replace(measured=f"ratios {ratios}; exponent {above.measured}"), below]
 
+        if abs(drift[0]) > max(SIGMAS * drift[1], DRIFT / 4):
+            notes.append(
+                f"In d = {d}, the ratio to r_d(N) still {'rises' if drift[0] > 0 else 'falls'} like "
+                f"N^{drift[0]:.2f}. These sizes do not show it level off."
+            )
         large = sizes[1:].astype(float)
         alike = [
             name
@@ -77,7 +82,7 @@ def expected_rate(lab: Lab, paper: Paper) -> Finding:
         right.errorbar(sizes, means / rates, SIGMAS * errors / rates, **style)
     left.set(xscale="log", yscale="log", xlabel="particles, N", ylabel=r"$E\,\sup_t W_2^2$")
     left.set_title("dashed: $r_d(N)$, through the last point", fontsize=10)
-    right.set(xscale="log", xlabel="particles, N", ylabel="ratio to $r_d(N)$", ylim=(0, None))
+    right.set(xscale="log", yscale="log", xlabel="particles, N", ylabel="ratio to $r_d(N)$")
     legend(left)
     method = f"{'; '.join(runs)}. Exponents are slopes on log axes, fitted from the second size on."
     return Finding(method, checks, figure, tuple(notes))
@@ -133,7 +138,6 @@ def last_iterate(lab: Lab, paper: Paper) -> Finding:
         return np.array([exponent(sizes, least)[0], exponent(sizes, ratios[:, -1])[0], least.max()])
 
     found, errors = _resampled(statistics, curves, rng)
-    # The limit has no moment error, and over these sizes falls a little slower or faster than r_d.
     checks = [
         within("the least C does not grow with N: exponent", found[0], errors[0], -np.inf, DRIFT),
         within("the floor over r_d(N) does not: exponent", found[1], errors[1], -np.inf, DRIFT),
