@@ -1,11 +1,15 @@
 """Proposition 4.3 and Lemma 5.1: decay and stability on K_R, beside the sharp figures."""
 
+import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from .._flow.api import _energies
+from .._gaussian import Gaussian
+from .._geometry import energy
 from .._operators import flat_mobility, from_flat, to_flat
 from .._plots.canvas import canvas, legend
+from .._potentials.base import AbstractPotential
 from .._stability.api import optimum_of, survey
 from .._stability.sublevel import sample_sublevel
 from .lab import TIMES, Bench, Lab, Track, matrix_power
@@ -27,15 +31,22 @@ def _tracks(lab: Lab, bench: Bench) -> list[Track]:
         part[1::2] += 0.95 * (part[::2] - part[1::2])
     starts = list(zip(means, roots @ roots, strict=True))
     starts += [constants.attained[name] for name in ("M_R", "a_R", "b_R", "sharp_T_R")]
-    return [bench.flow(*start) for start in starts]
+    return [bench.flow(mean, cov) for mean, cov in starts]
 
 
 @jax.jit
 def _geometry(mean: jax.Array, root: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The flat coordinates of each point, and P there."""
     q = jax.vmap(to_flat)(mean, root)
-    basis = np.eye(q.shape[1])
+    basis = jnp.eye(q.shape[1])
     return q, jax.vmap(jax.vmap(flat_mobility, (None, 0)), (0, None))(q, basis)
+
+
+@eqx.filter_jit
+def _energies(V: AbstractPotential, means: jax.Array, roots: jax.Array) -> jax.Array:
+    return jax.lax.map(
+        lambda q: energy(V, Gaussian(q[0], q[1] @ q[1]), throw=False), (means, roots)
+    )
 
 
 def decay(lab: Lab, paper: Paper) -> Finding:
@@ -67,7 +78,7 @@ def decay(lab: Lab, paper: Paper) -> Finding:
     figure, (left, right) = canvas(2)
     panels = (left, gaps, energy_bound.max(0), 2), (right, distances, distance_bound, 1)
     for axes, rows, bound, power in panels:
-        axes.semilogy(ts, rows[-68:].T, color="C0", linewidth=0.5, alpha=0.4)
+        axes.semilogy(ts, rows[-100:].T, color="C0", linewidth=0.5, alpha=0.4)
         axes.plot(ts, bound, "C3--", label="the paper's bound")
         sharp = bound[0] * np.exp(-power * bench.slowest_rate * ts)
         axes.plot(ts, sharp, "k--", linewidth=1, label="the slowest rate at $q^*$")

@@ -17,7 +17,7 @@ def _designs(rng: np.random.Generator, size: int, dim: int, count: int) -> dict[
         return rng.normal(size=(size, dim))
 
     def chain() -> np.ndarray:
-        return signal.lfilter([0.8], [1, -0.6], normal(), axis=0)
+        return np.asarray(signal.lfilter([0.8], [1, -0.6], normal(), axis=0))
 
     def antithetic() -> np.ndarray:
         half = normal()[: size // 2]

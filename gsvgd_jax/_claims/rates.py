@@ -56,8 +56,8 @@ def expected_rate(lab: Lab, paper: Paper) -> Finding:
 
         if abs(drift[0]) > max(SIGMAS * drift[1], DRIFT / 4):
             notes.append(
-                f"In d = {d}, the ratio to r_d(N) still {'rises' if drift[0] > 0 else 'falls'} like "
-                f"N^{drift[0]:.2f}. These sizes do not show it level off."
+                f"In d = {d}, the ratio to r_d(N) still {'rises' if drift[0] > 0 else 'falls'} "
+                f"like N^{drift[0]:.2f}. These sizes do not show it level off."
             )
         large = sizes[1:].astype(float)
         alike = [

@@ -6,13 +6,14 @@ from scipy import integrate, stats
 
 from .._flow.members import vector_field
 from .._gaussian import Gaussian
+from .._inputs import dynamic
 from .._plots.canvas import canvas, legend
 from .._stability.bounds import lifting_bound
 from .lab import W2_RTOL, Bench, Lab, cloud_moments, matrix_power, shape_error, w2
 from .paper import Paper
 from .verdicts import Check, Finding, agrees, at_most, holds_if, late_rate, within
 
-jitted_field = eqx.filter_jit(vector_field)
+_field = eqx.filter_jit(vector_field)
 
 _MODE, _WIDTH = 0.95, (1 - 0.95**2) ** 0.5
 # Laws of mean 0 and variance 1, as mixtures of equal parts.
@@ -29,7 +30,7 @@ def _limit_from(bench: Bench, cloud: np.ndarray, root: np.ndarray) -> np.ndarray
     start = np.column_stack([root, mean])
 
     def field(t: float, y: np.ndarray) -> np.ndarray:
-        return np.ravel(jitted_field(0.0, y.reshape(start.shape), bench.V))
+        return np.ravel(_field(0.0, dynamic(y.reshape(start.shape)), bench.V))
 
     span, least = (0, 2 * bench.times[-2]), 1e-11 * np.linalg.svdvals(root)[-1]
     solved = integrate.solve_ivp(field, span, start.ravel(), "LSODA", rtol=1e-10, atol=least)

@@ -1,6 +1,6 @@
 """What an experiment finds, and the rules that turn numbers into verdicts."""
 
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple, get_args
 
 import numpy as np
 
@@ -34,7 +34,7 @@ class Finding(NamedTuple):
     @property
     def verdict(self) -> Verdict:
         """The worst of the checks'."""
-        return max((c.verdict for c in self.checks), key=("holds", "undecided", "fails").index)
+        return max(self.checks, key=lambda check: get_args(Verdict).index(check.verdict)).verdict
 
 
 def holds_if(statement: str, measured: str, condition: object) -> Check:

@@ -1,6 +1,6 @@
 """What every figure shares."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -25,7 +25,7 @@ def canvas(
     return figure, panels
 
 
-def legend(axes: "Axes", **options: object) -> None:
+def legend(axes: "Axes", **options: Any) -> None:
     """A small legend that lets the lines beneath it show."""
     axes.legend(fontsize=8.5, framealpha=0.8, edgecolor="none", **options)
 

@@ -132,12 +132,12 @@ def stability_constants(
         raise InputError(f"The stability constants are limited to d <= {MAX_DIM}, but d = {V.dim}.")
     if throw:
         raise_if_known(check_potential(V), "The potential: ")
-    R, keys = _as_radius(V, R, throw), jax.random.split(key_or_default(key), 6)
-    V, R = eqxi.nondifferentiable((V, R), msg="stability_constants has no derivative.")
+    gap, keys = _as_radius(V, R, throw), jax.random.split(key_or_default(key), 6)
+    V, gap = eqxi.nondifferentiable((V, gap), msg="stability_constants has no derivative.")
     best, optimum, curvature = check_assumptions(V, alpha, beta, keys[0], throw)
-    sound = require((R >= 0) & (jnp.inf > R), RESULTS.bad_radius)
+    sound = require((gap >= 0) & jnp.isfinite(gap), RESULTS.bad_radius)
     valid = first_failure(curvature.result, best.result, sound)
-    radius = jnp.where(succeeded(valid), R, 0.0)
+    radius = jnp.where(succeeded(valid), gap, 0.0)
     land, error = survey(V, optimum, radius)
     valid = first_failure(valid, require(error <= V.tolerance, RESULTS.quadrature_inaccurate))
     if throw:
@@ -173,7 +173,7 @@ def stability_constants(
     }
     result = first_failure(valid, require(all_finite(figures), RESULTS.constants_not_found))
     found = Constants(
-        R=R,
+        R=gap,
         optimum=best.gaussian,
         extrapolated={"sharp_S_R": beyond > 0, "sharp_T_R": later > 0},
         attained=attained,

@@ -124,7 +124,7 @@ def observe(
     time, height = _summit(notes.peak)
     direction = jnp.linalg.eigh(notes.derivative @ notes.derivative.T)[1][:, -1]
     seen = height, time, direction, *notes.entry, notes.growth
-    return Observed(*select(done, seen, (jnp.nan,) * len(seen)))
+    return Observed(*(jnp.where(done, x, jnp.nan) for x in seen))
 
 
 @searching

@@ -74,8 +74,8 @@ def _step(land: Landscape, h: Scalar, state: State) -> Float[Array, "2 d d+1"]:
         shift, carried = row[1] @ known
         return known.at[row[0]].set(resolvent @ (field(y + shift) + carried / h)), None
 
-    stages = lax.scan(stage, jnp.zeros((4, len(y))), (np.arange(4), _STAGES))[0]
-    return (_RESULT @ stages).reshape(2, *state.shape)
+    stages = lax.scan(stage, jnp.zeros((4, len(y))), (jnp.arange(4), jnp.asarray(_STAGES)))[0]
+    return jnp.matmul(_RESULT, stages).reshape(2, *state.shape)
 
 
 def integrate(
