@@ -1,9 +1,10 @@
 PYTHON ?= python3
+CUDA ?= cuda12
 BIN := .venv/bin
 READY := .venv/.installed
 PYTEST := $(BIN)/pytest -n 2 --dist loadfile
 
-.PHONY: demo test test-slow lint
+.PHONY: demo test test-slow lint gpu
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -18,6 +19,11 @@ test: $(READY)
 
 test-slow: $(READY)
 	$(PYTEST) -m slow
+
+gpu: $(READY)
+	$(BIN)/pip install --quiet "jax[$(CUDA)]"
+	JAX_PLATFORMS=cuda,cpu XLA_PYTHON_CLIENT_PREALLOCATE=false $(PYTEST)
+	JAX_PLATFORMS=cuda,cpu $(BIN)/python benchmarks/study.py
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -14,6 +14,7 @@ import equinox.internal as eqxi
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from jaxtyping import Array, Int, PyTree
@@ -42,7 +43,7 @@ def _apply(*args: Array, split: int, ahead: _Map, back: _Map) -> list[Array]:
 
 
 def _outputs(*args: Any, split: int, ahead: _Map, back: _Map) -> list:
-    return [jax.core.ShapedArray(shape, jnp.float64) for shape in ahead.shapes]
+    return [ShapedArray(shape, jnp.float64) for shape in ahead.shapes]
 
 
 def _transpose(cotangents: list, *args: Any, split: int, ahead: _Map, back: _Map) -> list:
@@ -92,9 +93,9 @@ batching.primitive_batchers[_linear] = _batch
 class _Linearised(NamedTuple):
     """A recurrence as a function of its moving arrays `varied`; the start is the last of them."""
 
-    step: Callable[[list[Array], Array, Index], tuple[Array, Array]]
+    step: Callable[..., tuple[Array, Array]]
     varied: list[Array]
-    count: Index
+    length: Index
     limit: int
     shape: tuple[int, ...]
 
@@ -105,10 +106,10 @@ class _Linearised(NamedTuple):
             return y, carry[1] + term
 
         start = tangents[-1], jnp.zeros(self.shape)
-        return [lax.fori_loop(0, eqxi.unvmap_max(self.count), body, start)[1]]
+        return [lax.fori_loop(0, eqxi.unvmap_max(self.length), body, start)[1]]
 
     def pull(self, cotangents: list[Array]) -> list[Array]:
-        count = eqxi.unvmap_max(self.count)
+        count = eqxi.unvmap_max(self.length)
 
         def body(done: Index, carry: tuple[list[Array], Array]) -> tuple[list[Array], Array]:
             step = functools.partial(self.step, index=count - 1 - done)
@@ -125,7 +126,7 @@ class _Linearised(NamedTuple):
             return (y, carry[1] + term), None
 
         start = varied[-1], jnp.zeros(self.shape)
-        return [scan_prefix(body, start, self.count, self.limit)[0][1]]
+        return [scan_prefix(body, start, self.length, self.limit)[0][1]]
 
     def push_smoothly(self, tangents: list[Array]) -> list[Array]:
         return jax.jvp(self._total, (self.varied,), (tangents,))[1]

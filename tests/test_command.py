@@ -210,3 +210,28 @@ finally:
 """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert done.returncode == 0 and "--replicates" in done.stdout
+
+
+def test_a_sweep_prints_each_value_and_exports_the_summary(run, tmp_path):
+    words = "study", "--sizes", 8, 32, "--replicates", 300, "--csv", "s.csv"
+    status, out, _ = run(*words, "--sweep", "start-mean", -1, 2)
+    assert status == 0 and "start_mean = -1" in out and "start_mean = 2" in out
+    data = gs.study(gs.cosine_example(0.1), gs.Gaussian([2], [[1]]), [8, 32], 300)
+    rows = np.genfromtxt(tmp_path / "s.csv", delimiter=",", names=True)
+    np.testing.assert_allclose(rows["sup_mean"][2:], data.sup_mean)
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["--sweep", "dim", 1], "cannot vary"),
+        (["--sweep", "epsilon"], "its values"),
+        (["--sweep", "prior-scale", 1], "prior-scale"),
+        (["--csv", "none/s.csv"], "folder that exists"),
+        (["--processes", 2], "all of --coordinator"),
+        (["--batch-size", 0], "batch_size"),
+    ],
+)
+def test_a_mistake_in_the_flags_of_a_large_study(run, words, message):
+    status, _, err = run("study", *words)
+    assert status == 1 and message in err and len(err.splitlines()) == 1

@@ -74,11 +74,12 @@ def test_a_study_killed_at_random_moments_equals_an_unbroken_one(launch, tmp_pat
         process = launch(*words, **study)
         # Some die as they start or compile; the others as they compute and write.
         if kill % 4 < 3:
-            until(lambda before=len(stored): len(found()) > before, process)
+            until(lambda before=stored: len(found()) > len(before), process)
         time.sleep(rng.uniform(0, 0.15 if kill % 4 < 3 else 3))
         process.kill()
         assert process.wait() == -signal.SIGKILL
-        assert stored.items() <= (stored := found()).items()
+        assert stored.items() <= found().items()
+        stored = found()
         assert gs.open_study(folder).completed.sum() < len(sweep) * len(study["sizes"]) * 20_000
     resumed = gs.study(
         gs.cosine_example, standard(1), **study, sweep={"epsilon": sweep}, out=folder

@@ -1,6 +1,7 @@
 """The `gsvgd` command. JAX is imported only once the arguments have been parsed."""
 
 import argparse
+import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -44,6 +45,15 @@ def _parser() -> argparse.ArgumentParser:
     add("--rtol", type=float, default=1e-3, help="relative accuracy of each sup (default: 0.001)")
     add("--method", choices=("exact", "sampled", "ott"), help="W2 engine (default: the fastest)")
     add("--out", type=Path, metavar="FOLDER", help="store the study here, or resume it")
+    add("--csv", type=Path, metavar="FILE", help="write the summary here (--out has summary.csv)")
+    swept = "epsilon, prior-scale, noise-scale, start-mean or start-scale"
+    add("--sweep", nargs="+", metavar=("NAME", "VALUE"), help=f"repeat for values of {swept}")
+    add("--batch-size", type=int, metavar="K", help="replicates at once (default: by device)")
+    add = study.add_argument_group("several processes").add_argument
+    add("--distributed", action="store_true", help="find the others through SLURM or Open MPI")
+    add("--coordinator", metavar="HOST:PORT", help="where process 0 listens")
+    add("--processes", type=int, metavar="P", help="how many there are")
+    add("--process-id", type=int, metavar="K", help="this one, from 0")
 
     about = "find the Gaussian nearest to the target in reverse KL"
     fit = commands.add_parser("fit", help=about, description=about)
@@ -93,7 +103,10 @@ def _run(args: argparse.Namespace) -> int:
     jax.config.update("jax_enable_x64", True)
 
     from .._results import InputError, SolverError
-    from .reports import run_fit, run_study
+    from .._studies.hosts import ProcessLostError
+    from .reports import run_fit
+    from .runtime import interruptible, join_cluster, keep_compilations
+    from .studies import run_study
     from .theory import run_constants, run_reproduce
 
     commands = {
@@ -103,7 +116,14 @@ def _run(args: argparse.Namespace) -> int:
         "reproduce": run_reproduce,
     }
     try:
-        return commands[args.command](args)
+        keep_compilations()
+        if args.command == "study":
+            join_cluster(args)
+        with interruptible():
+            return commands[args.command](args)
     except (InputError, SolverError, OSError) as error:
-        print("gsvgd: error:", *str(error).split(), file=sys.stderr)
+        print("gsvgd: error:", *str(error).split(), file=sys.stderr, flush=True)
+        if isinstance(error, ProcessLostError):
+            # JAX's own shutdown would wait for the lost process, and then abort.
+            os._exit(1)
         return 1

@@ -7,7 +7,7 @@ import warnings
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -55,9 +55,7 @@ def _as_sizes(sizes: Sequence[int], plan: Plan) -> list[int]:
     return sorted(counts)
 
 
-def _problem(
-    V: object, rho0: object, sweep: Sweep, value: float
-) -> tuple[AbstractPotential, Gaussian]:
+def _problem(V: Any, rho0: Any, sweep: Sweep, value: float) -> tuple[AbstractPotential, Gaussian]:
     """The potential and the start at one value of a sweep, checked."""
     if sweep.name is not None:
         varies = [callable(x) and not isinstance(x, AbstractPotential) for x in (V, rho0)]
@@ -65,7 +63,7 @@ def _problem(
             raise InputError(f"To sweep, give `V` or `rho0` as a function of {sweep.name}.")
         V, rho0 = (
             x(jnp.asarray(value)) if f else x for x, f in zip((V, rho0), varies, strict=True)
-        )  # pyright: ignore[reportCallIssue]
+        )
     potential = as_potential(V)
     start = as_gaussian(rho0, "rho0", potential.dim)
     raise_if_known(check_potential(potential), "The potential: ")

@@ -1,0 +1,26 @@
+"""What the subcommands' tables and figures share."""
+
+import itertools
+from pathlib import Path
+
+import numpy as np
+
+
+def columns(table: dict[str, list[str]]) -> str:
+    """Right-aligned text, under the names."""
+    padded = [
+        [cell.rjust(max(map(len, [name, *cells]))) for cell in (name, *cells)]
+        for name, cells in table.items()
+    ]
+    return "\n".join("  ".join(row) for row in zip(*padded, strict=True))
+
+
+def formatted(values: object, spec: str) -> list[str]:
+    return [format(value, spec) for value in np.asarray(values)]
+
+
+def unused_figure_path(command: str) -> Path:
+    """A name in the current folder that overwrites no earlier figure."""
+    numbered = (f"gsvgd-{command}-{k}.png" for k in itertools.count(2))
+    names = itertools.chain([f"gsvgd-{command}.png"], numbered)
+    return next(Path(name) for name in names if not Path(name).exists())
