@@ -13,6 +13,7 @@ from .._potentials.cosine import CosineSum
 from .._potentials.quadratic import Quadratic
 from .._results import InputError
 from .._studies.figure import plot_rate
+from .._studies.hosts import Team
 from .._studies.run import FIGURE, FailedReplicatesWarning, study
 from .._studies.summary import describe_failures, summary_table
 from .._studies.sweeps import parts_of
@@ -90,10 +91,11 @@ def _show(message: Warning | str, *_: object) -> None:
 def run_study(args: argparse.Namespace) -> int:
     """`gsvgd study`. The status is 3 if any replicate failed."""
     sweep, leading = _sweep(args.sweep), jax.process_index() == 0
-    folder = None if args.csv is None else args.csv.resolve().parent
-    if leading and folder and (args.csv.is_dir() or not folder.is_dir()):
-        raise InputError(f"--csv must name a file in a folder that exists, not {args.csv}.")
-    (potential, title, _), V, rho0 = _problem(args, sweep)
+    with Team().together():
+        folder = None if args.csv is None else args.csv.resolve().parent
+        if leading and folder and (args.csv.is_dir() or not folder.is_dir()):
+            raise InputError(f"--csv must name a file in a folder that exists, not {args.csv}.")
+        (potential, title, _), V, rho0 = _problem(args, sweep)
     dim, cheap = potential.dim, isinstance(potential, CosineSum | Quadratic)
     # Defaults that take about a minute: costlier replicates come in fewer and smaller clouds.
     first = max(8, 1 << (2 * dim - 1).bit_length())

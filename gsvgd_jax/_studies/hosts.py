@@ -74,6 +74,9 @@ class Team:
     @contextlib.contextmanager
     def together(self) -> Iterator[None]:
         """If this process fails within, the others stop too."""
+        if self.size > 1:
+            # The first collective allows only seconds for the others to come.
+            self._roll_call(0, _WORKING)
         try:
             yield
         except BaseException as error:

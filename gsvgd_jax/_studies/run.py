@@ -168,9 +168,6 @@ def study(
     >>> data.sup_w2_squared.shape, round(float(data.slope), 1)
     ((2, 500), -0.9)
     """
-    swept, seed, rtol = as_sweep(sweep), as_seed(seed), as_tolerance(rtol, least=LEAST_RTOL)
-    if batch_size is not None and (batch_size := as_count(batch_size, "batch_size")) > MAX_BATCH:
-        raise InputError(f"`batch_size` is limited to {MAX_BATCH:,}, but it is {batch_size:,}.")
 
     def plan_at(value: float) -> Plan:
         return Plan(*_problem(V, rho0, swept, value), seed, rtol, method, batch_size)
@@ -178,6 +175,12 @@ def study(
     team = Team()
     with contextlib.ExitStack() as stack:
         stack.enter_context(team.together())
+        swept, seed, rtol = as_sweep(sweep), as_seed(seed), as_tolerance(rtol, least=LEAST_RTOL)
+        if (
+            batch_size is not None
+            and (batch_size := as_count(batch_size, "batch_size")) > MAX_BATCH
+        ):
+            raise InputError(f"`batch_size` is limited to {MAX_BATCH:,}, but it is {batch_size:,}.")
         plans = list(map(plan_at, swept.values))
         if len({plan.rho0.dim for plan in plans}) > 1:
             raise InputError(f"The dimension must not change with {swept.name}.")
