@@ -151,7 +151,7 @@ def race(case):
         truth = jax.tree.leaves(gs.fit(gs.GLM(*data), rtol=1e-12).gaussian)
 
     def error(mean, cov):
-        if not np.isfinite(cov).all() or not np.isfinite(mean).all():
+        if not (np.abs(np.column_stack([mean, cov])) < 1e100).all():
             return np.inf
         with np.errstate(all="ignore"):
             return float(np.nan_to_num(kl(mean, cov, *truth), nan=np.inf))

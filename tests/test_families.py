@@ -57,7 +57,7 @@ def log_joint(name):
     return lambda x: CASES[name][1](x @ X.T + OFFSET) @ WEIGHTS + prior.logpdf(x)
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", [slow(n) if n in ("linear", "own") else n for n in CASES])
 def test_moments_with_offsets_weights_and_a_full_prior(name):
     V, rng = model(name), np.random.default_rng(1)
     constant = float(jax.jit(lambda V: V.log_constant)(V))
@@ -150,6 +150,7 @@ def test_steins_derivatives_match_differences(expected, order):
         np.testing.assert_allclose(higher(p), np.stack(steps, axis=-1), atol=1e-6)
 
 
+@pytest.mark.slow
 def test_blocks_of_rows_add_up(monkeypatch):
     monkeypatch.setattr(glm, "_WHOLE_ENTRIES", 0)
     monkeypatch.setattr(glm, "_BLOCK_ENTRIES", 0)

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import approx, glm, slow, whitened_error
+from helpers import approx, glm, slow, standard, whitened_error
 from posteriordb import finer_optimum, kl
 from scipy import optimize, special
 
@@ -60,12 +60,14 @@ def test_awkward_tables(name, scale):
     assert found.gaussian.check() == gs.RESULTS.successful
 
 
-def test_seeded_tables_of_every_scale():
+@pytest.mark.parametrize("start", [None, standard(3)], ids=["default", "too wide"])
+def test_seeded_tables_of_every_scale(start):
     for seed in range(30):
         rng = np.random.default_rng(seed)
-        x = (rng.normal(size=(60, 3)) + rng.normal(size=3) * 10) * 10 ** rng.uniform(-4, 4, 3)
+        x = (rng.normal(size=(60, 3)) + rng.normal(size=3) * 10) * 10 ** rng.uniform(-6, 9, 3)
         (x, y), scale = noisy(rng, x), 10 ** rng.uniform(-1, 3)
-        assert logistic_residual(x, y, scale, gs.fit(gs.GLM(x, y, prior_scale=scale))) < 1e-6
+        found = gs.fit(gs.GLM(x, y, prior_scale=scale), start=start)
+        assert logistic_residual(x, y, scale, found) < 1e-6
 
 
 def test_a_warm_start_and_the_last_iterate():
@@ -118,7 +120,8 @@ def test_a_row_of_no_weight_cannot_overflow():
     assert whitened_error(found.mean, found.cov, expected.mean, expected.cov) < 1e-8
 
 
-@pytest.mark.parametrize("log", [jnp.log, slow(lambda x: jnp.log(x**2) / 2)], ids=["NaN", "pole"])
+@pytest.mark.parametrize("log", [jnp.log, lambda x: jnp.log(x**2) / 2], ids=["NaN", "pole"])
+@pytest.mark.slow
 def test_a_density_that_is_not_finite_at_zero(log):
     found = gs.fit(gs.FunctionPotential(lambda x: x[0] ** 2 / 2 - 400 * log(x[0]), 1)).gaussian
     z, w = special.roots_hermitenorm(20)
@@ -158,9 +161,7 @@ FAILURES = {
 }
 
 
-@pytest.mark.parametrize(
-    "name", [n if n in ("separated", "repeated") else slow(n) for n in FAILURES]
-)
+@pytest.mark.parametrize("name", [n if n == "separated" else slow(n) for n in FAILURES])
 def test_a_failure_names_its_cause(name):
     make, cause = FAILURES[name]
     with pytest.raises(gs.SolverError, match=cause):

@@ -108,6 +108,7 @@ def test_a_linear_model_reports_its_exact_posterior():
     np.testing.assert_allclose(ends, summary[["5%", "95%"]])
 
 
+@pytest.mark.slow
 def test_a_pytree_keeps_its_structure_and_chooses_the_mode():
     def logdensity(p):
         wells = jnp.logaddexp(-((p["a"] - 30) ** 2) / 2, -((p["a"] + 30) ** 2) / 2)
