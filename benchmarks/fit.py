@@ -87,6 +87,9 @@ def tuned_curve(runs, dim, laplace_fit, error):
         (mean, root), seconds, _ = timed(
             lambda: runs[samples](*frame(dim, laplace_fit, scale), adam, rate, steps), 0
         )
+        # A long run measures the pace without the cost of the call.
+        if steps > 100:
+            pace[samples] = seconds / steps
         return error(mean, root @ root.T), seconds, (samples, scale, adam, rate, steps)
 
     rates = [10 ** (-k / 2) for k in range(1, 7)]
@@ -110,11 +113,11 @@ def cold(*words):
     return float(subprocess.check_output(command, env=environment))
 
 
-def first_answer(case, whitened=None, setting=None):
+def first_answer(case, whitened=None, setting=2000):
     V, build, _ = load(case)
     start = time.perf_counter()
-    if setting is None:
-        jax.block_until_ready(gs.fit(build()))
+    if isinstance(setting, int):
+        jax.block_until_ready(gs.fit(build(), max_steps=setting, throw=False))
     else:
         import vi_peers
 
@@ -159,10 +162,10 @@ def race(case):
     ours = []
     for steps in range(2, int(found.num_steps)):
         part, _, seconds = timed(lambda k=steps: gs.fit(potential, max_steps=k, throw=False), 2)
-        ours.append((seconds, error(part.last.mean, part.last.cov), f"{steps} passes"))
+        ours.append((seconds, error(part.last.mean, part.last.cov), steps))
         if seconds > 0.05 and ours[-1][1] <= GOAL:
             break
-    ours.append((whole, error(found.gaussian.mean, found.gaussian.cov), "the whole fit"))
+    ours.append((whole, error(found.gaussian.mean, found.gaussian.cov), int(found.num_steps)))
     curves = {"gsvgd_jax": ours}
     laplace_fit, _, laplace_time = timed(vi_peers.laplace(V))
     for library, make in vi_peers.LIBRARIES.items():
@@ -175,8 +178,10 @@ def race(case):
     for name, curve in curves.items():
         reached = [point for point in curve if point[1] <= GOAL]
         seconds, value, setting = reached[0] if reached else curve[-1]
-        first = cold(case, "whitened" in name, setting) if name.startswith("BlackJAX") else ""
-        if not isinstance(setting, str):
+        first = cold(case, "whitened" in name, setting) if "NumPyro" not in name else ""
+        if isinstance(setting, int):
+            setting = f"{setting} passes"
+        else:
             samples, _, adam, rate, steps = setting
             setting = f"{'Adam' if adam else 'SGD'} {rate:.2g}, {steps} steps of {samples}"
         row(case, name, seconds if reached else f"not in {seconds:.2g}", value, setting, first)
