@@ -47,7 +47,7 @@ def _fit(
         quadrature_error=error,
         num_steps=end.steps,
         result=result,
-        elbo=potential.log_constant + entropy - energy,
+        elbo=entropy - energy + potential.log_constant,
         root=unpack(state)[1],
         last=frozen(law),
     )
