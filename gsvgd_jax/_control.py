@@ -1,6 +1,5 @@
 """Control flow and derivative rules that compose with vmap and with both modes of autodiff."""
 
-import functools
 import math
 from collections.abc import Callable
 from typing import TypeVar
@@ -10,27 +9,10 @@ import equinox.internal as eqxi
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import find_top_trace
 from jaxtyping import Array, Bool, Float, Int
 
 T = TypeVar("T")
 U = TypeVar("U")
-
-
-def wide_jit(function: Callable[..., T]) -> Callable[..., T]:
-    """`eqx.filter_jit`, with the CPU's widest vectors, which XLA otherwise leaves unused.
-
-    Only an outermost jit may set that option, so under a transformation this is a plain one.
-    """
-    plain = eqx.filter_jit(function)
-    wide = eqx.filter_jit(function, compiler_options={"xla_cpu_prefer_vector_width": 512})  # pyright: ignore[reportCallIssue]
-
-    @functools.wraps(function)
-    def call(*args: object) -> T:
-        eager = type(find_top_trace(())).__name__ == "EvalTrace"
-        return (wide if eager else plain)(*args)
-
-    return call
 
 
 def if_any(needed: Bool[Array, ""], compute: Callable[[], T], otherwise: Callable[[], T]) -> T:

@@ -5,7 +5,7 @@ from helpers import HERE
 PACKAGE = HERE.parent / "gsvgd_jax"
 LAYERS = [
     ["_results"],
-    ["_inputs", "_linalg", "_control"],
+    ["_inputs", "_linalg", "_control", "_compile"],
     ["_gaussian", "_recurrence"],
     ["_potentials", "_wasserstein"],
     ["_geometry", "_models"],

@@ -3,10 +3,10 @@
 import dataclasses
 import math
 
-import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Int, PRNGKeyArray
 
+from .._compile import tuned_jit
 from .._control import frozen
 from .._gaussian import Gaussian, as_gaussian
 from .._geometry import State, unpack
@@ -30,7 +30,7 @@ def _as_law(state: State, condition: Scalar) -> Gaussian:
     return Gaussian(mean, cov * (1 + padding * jnp.eye(len(mean))))
 
 
-@eqx.filter_jit
+@tuned_jit
 def _fit(
     potential: AbstractPotential, start: Gaussian | None, rtol: Scalar, max_steps: Int[Array, ""]
 ) -> Fit:

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from .._control import wide_jit
+from .._compile import tuned_jit
 from .._flow.cloud import whiten
 from .._flow.integrate import Outcome, solve_at, solve_path
 from .._flow.path import Path
@@ -50,7 +50,7 @@ class _Drawn(NamedTuple):
     result: RESULTS
 
 
-@wide_jit
+@tuned_jit
 def _draw(
     rho0: Gaussian, seed: Int[Array, ""], indices: Int[Array, " K"], count: int, on_line: bool
 ) -> _Drawn:
@@ -72,7 +72,7 @@ def _draw(
     return jax.lax.map(one, indices, batch_size=min(len(indices), together))
 
 
-@wide_jit
+@tuned_jit
 def _flow(
     potential: AbstractPotential,
     rho0: Gaussian,
@@ -89,7 +89,7 @@ def _flow(
     return solved[0].path, solved[1], settings.tolerance
 
 
-@eqx.filter_jit
+@tuned_jit
 def _mean_field_status(
     potential: AbstractPotential, rho0: Gaussian, count: Int[Array, ""], rtol: Float[Array, ""]
 ) -> RESULTS:
@@ -98,7 +98,7 @@ def _mean_field_status(
     return solve_at(potential, start, jnp.array([jnp.inf]), settings)[1].result
 
 
-@wide_jit
+@tuned_jit
 def _measure(
     path: Path,
     outcome: Outcome,

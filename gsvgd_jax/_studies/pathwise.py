@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Int, PyTree
 
+from .._compile import tuned_jit
 from .._flow.cloud import require_enough_points
 from .._gaussian import Gaussian, as_gaussian
 from .._inputs import as_count
@@ -25,7 +26,7 @@ def _over(function: Callable, indices: Int[Array, " K"]) -> PyTree:
     return jax.lax.map(function, indices, batch_size=None if jax.default_backend() == "cpu" else 64)
 
 
-@eqx.filter_jit
+@tuned_jit
 def _replicates(
     potential: AbstractPotential,
     rho0: Gaussian,
@@ -82,7 +83,7 @@ class SupGradient(NamedTuple):
     gradient_standard_error: PyTree
 
 
-@eqx.filter_jit
+@tuned_jit
 def _gradients(
     model: Callable, params: PyTree, count: int, indices: Array, seed: Array, options: dict
 ) -> tuple[tuple[Array, RESULTS], PyTree]:

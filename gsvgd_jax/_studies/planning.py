@@ -3,12 +3,12 @@
 import math
 from typing import TYPE_CHECKING, NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from .._compile import tuned_jit
 from .._flow.api import solve_particles
 from .._gaussian import Gaussian
 from .._inputs import as_array
@@ -71,7 +71,7 @@ def _least_size(sizes: np.ndarray, bounds: np.ndarray, allowed: float, dim: int)
     return min(math.ceil(small * (large / small) ** share), int(large))
 
 
-@eqx.filter_jit
+@tuned_jit
 def _arrivals(
     V: AbstractPotential, clouds: Float[Array, "K N d"], near: Array
 ) -> tuple[Array, RESULTS]:

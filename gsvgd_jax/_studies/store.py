@@ -10,11 +10,11 @@ from importlib import metadata
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import equinox as eqx
 import jax
 import numpy as np
 from jaxtyping import Array, Float
 
+from .._compile import tuned_jit
 from .._gaussian import Gaussian
 from .._potentials.base import AbstractPotential
 from .._results import InputError
@@ -32,7 +32,7 @@ _PATTERN = "N*_*.nc"
 _IDENTITY = ("dim", "seed", "rtol", "method", "start_mean", "start_cov", "potential_fingerprint")
 
 
-@eqx.filter_jit
+@tuned_jit
 def _fingerprint(potential: AbstractPotential, rho0: Gaussian) -> Float[Array, " 32"]:
     """V at fixed points around the start. Unlike a hash, it sees a change to a user's code."""
     index = np.arange(1.0, 32 * rho0.dim + 1).reshape(32, rho0.dim)

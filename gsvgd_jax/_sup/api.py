@@ -6,7 +6,8 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Int, PRNGKeyArray
 
-from .._control import envelope, frozen, no_derivative, wide_jit, with_derivative
+from .._compile import tuned_jit
+from .._control import envelope, frozen, no_derivative, with_derivative
 from .._flow.cloud import as_cloud, whiten
 from .._flow.integrate import PATH_STEPS, solve_path
 from .._gaussian import Gaussian, as_gaussian
@@ -83,7 +84,7 @@ def _search(
     return Sup(*blank_unless(result, (value, peak.error, peak.time)), peak.num_solves, result)
 
 
-@wide_jit
+@tuned_jit
 def _sup(*args: object) -> Sup:
     plain, sharp = (functools.partial(_search, sharp=flag) for flag in (False, True))
     return with_derivative(plain, sharp, *args)

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
+from .._compile import tuned_jit
 from .._flow.api import as_times, check_times
 from .._flow.cloud import whiten
 from .._flow.integrate import UNSTORED_STEPS, solve_at
@@ -69,7 +70,7 @@ def _least_deficit(whitening: Matrix, ends: Float[Array, "2 d d"], deficits: Arr
     return blend @ deficits / jnp.linalg.eigvalsh(first + share * step)[-1]
 
 
-@eqx.filter_jit
+@tuned_jit
 def _curve(
     potential: AbstractPotential,
     points: Points,

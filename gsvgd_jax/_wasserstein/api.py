@@ -5,7 +5,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from .._control import envelope, frozen, no_derivative, wide_jit
+from .._compile import tuned_jit
+from .._control import envelope, frozen, no_derivative
 from .._gaussian import Gaussian, as_gaussian
 from .._inputs import as_array, as_count, as_tolerance, check_finite, dynamic, key_or_default
 from .._linalg import matmul
@@ -58,7 +59,7 @@ def normalised(weights: PerSite | None, count: int) -> tuple[PerSite, RESULTS]:
     return weights / weights.sum(), first_failure(check_finite(weights), sound)
 
 
-@wide_jit
+@tuned_jit
 def _w2_squared(
     points: Points,
     rho: Gaussian,
