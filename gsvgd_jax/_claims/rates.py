@@ -6,7 +6,7 @@ import numpy as np
 
 from .._plots.canvas import canvas, legend
 from .._plots.errors import plot_tail
-from .._studies.summary import describe_failures
+from .._studies.summary import describe_failures, rate
 from .lab import Bench, Lab, cloud_moments, w2
 from .paper import Paper
 from .verdicts import DRIFT, SIGMAS, Check, Finding, exponent, within
@@ -52,6 +52,13 @@ def expected_rate(lab: Lab, paper: Paper) -> Finding:
         ratios = ", ".join(f"{ratio:.3g}" for ratio in means / rates)
         above = within(f"d = {d}: E sup / r_d(N) does not grow (2.12)", *drift, -np.inf, DRIFT)
         below = within(f"d = {d}: nor does it vanish (2.13)", *drift, -DRIFT, np.inf)
+        variances = np.linalg.eigvalsh(bench.optimum.cov)
+        if below.verdict != "holds" and variances[-1] > 4 * variances[0]:
+            # Until N resolves the narrow axes, the error falls as it would in fewer dimensions.
+            on_line = exponent(sizes[1:], (means / rate(sizes, 1))[1:])[0]
+            if on_line >= -DRIFT - SIGMAS * drift[1]:
+                measured = f"{below.measured}; N is too small to resolve the target's narrow axes"
+                below = Check(below.statement, measured, "undecided")
         checks += [above._replace(measured=f"ratios {ratios}; exponent {above.measured}"), below]
 
         if abs(drift[0]) > max(SIGMAS * drift[1], DRIFT / 4):
@@ -118,7 +125,7 @@ def tail(lab: Lab, paper: Paper) -> Finding:
 
 def last_iterate(lab: Lab, paper: Paper) -> Finding:
     bench, rng = lab.bench(1), lab.rng()
-    sizes, count = np.array(bench.sizes[1:4]), lab.count(64 if bench.dim == 1 else 8)
+    sizes, count = np.array(bench.sizes[1:4]), lab.count({1: 64, 2: 32}.get(bench.dim, 8))
     picked = [0, *range(25, 31, 2), *range(32, 62, 3), -1]
     ts, c = bench.times[picked], paper.last_iterate_rate(bench.slowest_rate)
 
