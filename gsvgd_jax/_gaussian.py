@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from ._compile import light_jit
 from ._control import envelope, frozen
 from ._inputs import as_array, as_count, check_finite, check_positive_definite, require_x64
 from ._linalg import matmul
@@ -65,7 +66,7 @@ class Gaussian(eqx.Module):
         return (-jnp.sum(z**2, axis=0) / 2 - constant).reshape(batch)
 
 
-@jax.jit
+@light_jit
 def _check(mean: Float[Array, " d"], cov: Float[Array, "d d"]) -> RESULTS:
     return first_failure(check_finite(mean), check_positive_definite(cov))
 

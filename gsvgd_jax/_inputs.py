@@ -74,6 +74,11 @@ def key_or_default(key: PRNGKeyArray | None) -> PRNGKeyArray:
     return jax.random.key(0) if key is None else key
 
 
+def count_numbers(tree: PyTree) -> int:
+    """How many entries the arrays in `tree` have."""
+    return sum(leaf.size for leaf in jax.tree.leaves(tree) if eqx.is_array(leaf))
+
+
 def all_finite(tree: PyTree) -> Bool[Array, ""]:
     """Whether every float in `tree` is finite."""
     leaves = [leaf for leaf in jax.tree.leaves(tree) if eqx.is_inexact_array(leaf)]

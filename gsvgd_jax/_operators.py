@@ -13,7 +13,7 @@ import lineax as lx
 import numpy as np
 from jaxtyping import Array, Float
 
-from ._compile import tuned_jit
+from ._compile import light_jit
 from ._gaussian import Gaussian, as_gaussian
 from ._geometry import SteinMobility, Vector, expectations, expectations_at, pack, unpack, velocity
 from ._inputs import as_array
@@ -57,7 +57,7 @@ def from_flat(flat: object) -> tuple[Vector, Matrix]:
     return flat[:dim], (flat[dim:] / weights)[position]
 
 
-@tuned_jit
+@light_jit
 def flat_gradient(potential: AbstractPotential, q: Flat) -> Flat:
     """∇F(q)."""
     mean, A = from_flat(q)
@@ -65,7 +65,7 @@ def flat_gradient(potential: AbstractPotential, q: Flat) -> Flat:
     return to_flat(m, gamma @ A - jnp.linalg.inv(A))
 
 
-@tuned_jit
+@light_jit
 def flat_field(potential: AbstractPotential, q: Flat) -> Flat:
     """f(q)."""
     mean, A = from_flat(q)
@@ -73,13 +73,13 @@ def flat_field(potential: AbstractPotential, q: Flat) -> Flat:
     return to_flat(drift, solve_sylvester(A, 2 * symmetrise(change @ A)))
 
 
-@tuned_jit
+@light_jit
 def flat_mobility(q: Flat, v: Flat) -> Flat:
     """P(q) v."""
     return to_flat(*SteinMobility()(from_flat(q), from_flat(v), throw=False))
 
 
-@tuned_jit
+@light_jit
 def _derivative(function: Callable, potential: AbstractPotential, q: Flat, v: Flat) -> Flat:
     return jax.jvp(lambda q: function(potential, q), (q,), (v,))[1]
 

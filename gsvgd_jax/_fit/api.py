@@ -6,11 +6,11 @@ import math
 import jax.numpy as jnp
 from jaxtyping import Array, Int, PRNGKeyArray
 
-from .._compile import tuned_jit
+from .._compile import light_jit, tuned_jit
 from .._control import frozen
 from .._gaussian import Gaussian, as_gaussian
 from .._geometry import State, unpack
-from .._inputs import as_count, as_tolerance, dynamic, key_or_default
+from .._inputs import as_count, as_tolerance, count_numbers, dynamic, key_or_default
 from .._linalg import symmetrise
 from .._models.posterior import pareto_khat
 from .._potentials.base import AbstractPotential, as_potential
@@ -30,7 +30,6 @@ def _as_law(state: State, condition: Scalar) -> Gaussian:
     return Gaussian(mean, cov * (1 + padding * jnp.eye(len(mean))))
 
 
-@tuned_jit
 def _fit(
     potential: AbstractPotential, start: Gaussian | None, rtol: Scalar, max_steps: Int[Array, ""]
 ) -> Fit:
@@ -51,6 +50,9 @@ def _fit(
         root=unpack(state)[1],
         last=frozen(law),
     )
+
+
+_fit_small, _fit_large = light_jit(_fit), tuned_jit(_fit)
 
 
 def fit(
@@ -78,7 +80,9 @@ def fit(
     V = as_potential(V)
     start = None if start is None else as_gaussian(start, "start", V.dim)
     limits = as_tolerance(rtol, least=1e-15), as_count(max_steps, "max_steps")
-    found = _fit(V, start, *map(dynamic, limits))
+    # A small model takes far longer to compile than to fit.
+    small = count_numbers(V) < 200_000 and (V.num_levels == 1 or V.dim <= 16)
+    found = (_fit_small if small else _fit_large)(V, start, *map(dynamic, limits))
     found = deliver(found, found.result, throw)
     shape = pareto_khat(V, found.gaussian.mean, found.root, key_or_default(key)) if khat else None
     if shape is None and V.layout is None:

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from .._compile import tuned_jit
+from .._compile import light_jit
 from .._fit import fit
 from .._gaussian import Gaussian, as_gaussian
 from .._geometry import pack, unpack
@@ -67,7 +67,7 @@ class Flow(eqx.Module):
         return deliver(flow, flow.result, throw)
 
 
-@tuned_jit
+@light_jit
 def _energies(potential: AbstractPotential, means: Array, roots: Array) -> Array:
     def one(state: tuple[Array, Array]) -> Array:
         return potential.expectations(*state).value - jnp.linalg.slogdet(state[1])[1]
@@ -101,7 +101,7 @@ def _moments(states: Float[Array, "T d d+1 1"], result: RESULTS) -> tuple[Array,
     return mean, jax.vmap(lambda b: matmul(b, b.T))(root), root
 
 
-@tuned_jit
+@light_jit
 def _evaluate(flow: Flow, replay: Replay, ts: Float[Array, " T"]) -> Flow:
     solved = require(ts[-1] <= replay.path.horizon, RESULTS.past_horizon)
     result = first_failure(flow.result, check_times(ts), solved)
@@ -109,7 +109,7 @@ def _evaluate(flow: Flow, replay: Replay, ts: Float[Array, " T"]) -> Flow:
     return Flow(ts, *moments, flow.shape, flow.quadrature_error, flow.stats, result, replay)
 
 
-@tuned_jit
+@light_jit
 def _solve(
     potential: AbstractPotential,
     start: Gaussian | Points,

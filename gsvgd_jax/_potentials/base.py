@@ -6,7 +6,7 @@ from typing import NamedTuple
 import equinox as eqx
 from jaxtyping import Array, ArrayLike, Float, Int
 
-from .._compile import tuned_jit
+from .._compile import light_jit
 from .._inputs import as_array, check_finite, require_x64
 from .._linalg import matmul, matvec, symmetrise
 from .._results import RESULTS, InputError
@@ -116,7 +116,7 @@ class AbstractPotential(eqx.Module):
         return self * (1 / as_array(divisor, "divisor"))
 
 
-@tuned_jit
+@light_jit
 def check_potential(potential: AbstractPotential) -> RESULTS:
     """`potential.check()`, compiled as one piece."""
     return potential.check()

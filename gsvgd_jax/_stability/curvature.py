@@ -9,12 +9,13 @@ import numpy as np
 from jax.core import Tracer
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from .._compile import light_jit
 from .._gaussian import Gaussian
 from .._inputs import as_array
 from .._potentials.base import AbstractPotential
 from .._results import RESULTS, InputError, first_failure, require
 from .landscape import Scalar
-from .search import POOL, Parameters, maximise, searching, with_gradient
+from .search import POOL, Parameters, maximise, with_gradient
 
 # In sds of ρ*. An extreme that still changes fourfold between the two has no bound.
 _NEAR, _FAR = 1e3, 1e6
@@ -46,7 +47,7 @@ class Curvature(NamedTuple):
                 )
 
 
-@searching
+@light_jit
 def _scan(V: AbstractPotential, around: Gaussian, key: PRNGKeyArray) -> tuple[Array, Array]:
     """The least and the greatest eigenvalue of ∇²V, each near and far, and where they lie."""
     spread = jnp.geomspace(0.3, 10, POOL)[:, None]

@@ -4,14 +4,15 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import PRNGKeyArray
 
+from .._compile import light_jit
 from .._linalg import symmetrise
 from .._operators import from_flat, to_flat
 from .landscape import Landscape, Scalar
-from .search import POOL, Parameters, crossing, maximise, searching, with_gradient
+from .search import POOL, Parameters, crossing, maximise, with_gradient
 from .sublevel import rotation
 
 
-@searching
+@light_jit
 def contraction_radius(land: Landscape, key: PRNGKeyArray) -> tuple[Scalar, tuple]:
     """ϱ, and the moments of the nearest point to q* at which (5.3) fails or A turns singular."""
     whiten = jnp.linalg.inv(jnp.linalg.cholesky(land.root))
@@ -38,7 +39,7 @@ def contraction_radius(land: Landscape, key: PRNGKeyArray) -> tuple[Scalar, tupl
     return jnp.exp(-value), point
 
 
-@searching
+@light_jit
 def lipschitz_constant(
     land: Landscape, M: Scalar, a: Scalar, b: Scalar, key: PRNGKeyArray
 ) -> tuple[Scalar, tuple]:

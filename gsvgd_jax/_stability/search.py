@@ -1,21 +1,17 @@
 """Batched multi-start ascent, and the crossing of a level along a ray."""
 
-import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, ParamSpec, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import optax
 from jax import lax
-from jax.core import Tracer
 from jaxtyping import Array, Float
 
 from .._control import frozen
 from .landscape import Scalar
 
-P = ParamSpec("P")
 T = TypeVar("T")
 Parameters = Float[Array, " p"]
 
@@ -39,20 +35,6 @@ Objective = Callable[[Parameters, Round], tuple[Scalar, Parameters, Any]]
 POOL = 256
 THOROUGH = (Round(POOL, 1), Round(32, 50, 0.4), Round(8, 100, 0.2), Round(8, 60, 0.02))
 _DECAY = 0.03
-
-
-def searching(function: Callable[P, T]) -> Callable[P, T]:
-    """Compile a search. It takes longer to compile than to run, so XLA optimises it lightly."""
-    nested = eqx.filter_jit(function)
-    light = eqx.filter_jit(function, compiler_options={"xla_backend_optimization_level": 1})  # pyright: ignore[reportCallIssue]
-
-    @functools.wraps(function)
-    def call(*args: P.args, **options: P.kwargs) -> T:
-        # Only an outermost jit may set options.
-        traced = any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(args))
-        return (nested if traced else light)(*args, **options)
-
-    return call
 
 
 def with_gradient(function: Callable[[Parameters], tuple[Scalar, Any]]) -> Objective:

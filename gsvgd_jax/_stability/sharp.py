@@ -8,12 +8,13 @@ import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
+from .._compile import light_jit
 from .._control import frozen, select
 from .._geometry import State, pack
 from .._linalg import Matrix, inverse
 from .._operators import Flat, from_flat
 from .landscape import Landscape, Operator, Scalar
-from .search import POOL, Parameters, Round, maximise, searching
+from .search import POOL, Parameters, Round, maximise
 from .sublevel import NARROW, Point, chart, draw_parameters
 from .variational import Tangents, coordinates, integrate, push
 
@@ -127,7 +128,7 @@ def observe(
     return Observed(*(jnp.where(done, x, jnp.nan) for x in seen))
 
 
-@searching
+@light_jit
 def sharp_search(
     land: Landscape, R: Scalar, rho: Scalar, key: PRNGKeyArray, for_entry: Bool[Array, ""]
 ) -> tuple[Scalar, tuple]:

@@ -7,11 +7,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from .._compile import light_jit
 from .._control import frozen
 from .._geometry import Vector
 from .._linalg import Matrix
 from .landscape import Landscape, Scalar
-from .search import POOL, Parameters, crossing, maximise, searching, with_gradient
+from .search import POOL, Parameters, crossing, maximise, with_gradient
 
 # An axis this far below its width at q*, in logarithms, adds nothing more to E V, and a quadrature
 # rule can still factor the covariance.
@@ -103,14 +104,14 @@ def draw_parameters(
     return jnp.concatenate([ray, turn, math.pi / 2 + 0.3 * depth], axis=1)
 
 
-@searching
+@light_jit
 def sample_sublevel(land: Landscape, R: Scalar, key: PRNGKeyArray, count: int) -> tuple:
     """The means and covariances of `count` random points of K_R, most of them near its boundary."""
     starts = draw_parameters(land, key, count)
     return jax.vmap(lambda x: chart(land, R, x).moments())(starts)
 
 
-@searching
+@light_jit
 def extremes(land: Landscape, R: Scalar, key: PRNGKeyArray) -> tuple[Float[Array, " 3"], tuple]:
     """M_R, -log a_R and b_R, and the moments that attain each.
 

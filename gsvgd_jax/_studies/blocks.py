@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from .._compile import tuned_jit
+from .._compile import light_jit, tuned_jit
 from .._flow.cloud import whiten
 from .._flow.integrate import Outcome, solve_at, solve_path
 from .._flow.path import Path
@@ -89,7 +89,7 @@ def _flow(
     return solved[0].path, solved[1], settings.tolerance
 
 
-@tuned_jit
+@light_jit
 def _mean_field_status(
     potential: AbstractPotential, rho0: Gaussian, count: Int[Array, ""], rtol: Float[Array, ""]
 ) -> RESULTS:

@@ -4,13 +4,12 @@ import functools
 import os
 from typing import NamedTuple
 
-import equinox as eqx
 import jax
-import numpy as np
 import psutil
 
 from .._flow.integrate import PATH_STEPS
 from .._gaussian import Gaussian
+from .._inputs import count_numbers
 from .._potentials.base import AbstractPotential
 from .._wasserstein.engines import Method, choose_method
 
@@ -54,22 +53,19 @@ class Plan(NamedTuple):
         return self.rho0.dim == 1 and self.method_for(count) == "exact"
 
     @property
-    def _numbers(self) -> int:
-        return sum(np.size(x) for x in jax.tree.leaves(self.potential) if eqx.is_array(x))
-
-    @property
     def is_cheap(self) -> bool:
         """Whether the potential's expectations take next to no time."""
-        return self._numbers < 256 * self.rho0.dim and self.potential.num_levels == 1
+        return (
+            count_numbers(self.potential) < 256 * self.rho0.dim and self.potential.num_levels == 1
+        )
 
     def _footprint(self, count: int) -> int:
         """About the bytes that a replicate needs: its path, its five stages, and its transport."""
         dim = self.rho0.dim
         path = 4 * 6 * dim * (dim + 1) * self.step_limits(count, 0)[0]
         solves = 0 if on_cpu() else 200 * (dim + 2) * count + 3 * min(count, 600) ** 2
-        return 8 * (
-            path + 20 * self._numbers + (0 if self.on_line(count) else solves + dim * count)
-        )
+        transport = 0 if self.on_line(count) else solves + dim * count
+        return 8 * (path + 20 * count_numbers(self.potential) + transport)
 
     def block_size(self, count: int) -> int:
         """Independent of how many replicates there are: those that share steps round together."""

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from .._compile import tuned_jit
+from .._compile import light_jit
 from .._flow.api import solve_particles
 from .._gaussian import Gaussian
 from .._inputs import as_array
@@ -71,7 +71,7 @@ def _least_size(sizes: np.ndarray, bounds: np.ndarray, allowed: float, dim: int)
     return min(math.ceil(small * (large / small) ** share), int(large))
 
 
-@tuned_jit
+@light_jit
 def _arrivals(
     V: AbstractPotential, clouds: Float[Array, "K N d"], near: Array
 ) -> tuple[Array, RESULTS]:

@@ -14,7 +14,7 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float
 
-from .._compile import tuned_jit
+from .._compile import light_jit
 from .._gaussian import Gaussian
 from .._potentials.base import AbstractPotential
 from .._results import InputError
@@ -32,7 +32,7 @@ _PATTERN = "N*_*.nc"
 _IDENTITY = ("dim", "seed", "rtol", "method", "start_mean", "start_cov", "potential_fingerprint")
 
 
-@tuned_jit
+@light_jit
 def _fingerprint(potential: AbstractPotential, rho0: Gaussian) -> Float[Array, " 32"]:
     """V at fixed points around the start. Unlike a hash, it sees a change to a user's code."""
     index = np.arange(1.0, 32 * rho0.dim + 1).reshape(32, rho0.dim)

@@ -1,0 +1,57 @@
+"""The jit of a compiled core, with the XLA options that suit it on a CPU.
+
+Only an outermost jit may set options, so under a transformation these are plain `eqx.filter_jit`.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+import equinox as eqx
+import jax
+from jax.extend.core import find_top_trace
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+# XLA otherwise leaves AVX-512 unused.
+_WIDE = {"xla_cpu_prefer_vector_width": 512}
+_LIGHT = {**_WIDE, "xla_cpu_use_fusion_emitters": False, "xla_backend_optimization_level": 1}
+
+
+@functools.cache
+def _applies(name: str) -> bool:
+    """Whether this backend, in this version, has the option."""
+    if jax.default_backend() != "cpu":
+        return False
+    try:
+        jax.jit(lambda: None).lower().compile({name: _LIGHT[name]})
+    except jax.errors.JaxRuntimeError:
+        return False
+    return True
+
+
+def _with_options(function: Callable[P, T], options: dict) -> Callable[P, T]:
+    plain = eqx.filter_jit(function)
+
+    @functools.cache
+    def tuned() -> Any:
+        known = {name: value for name, value in options.items() if _applies(name)}
+        return eqx.filter_jit(function, compiler_options=known)  # pyright: ignore[reportCallIssue]
+
+    @functools.wraps(function)
+    def call(*args: P.args, **keywords: P.kwargs) -> T:
+        eager = type(find_top_trace(())).__name__ == "EvalTrace"
+        return (tuned() if eager else plain)(*args, **keywords)
+
+    return call
+
+
+def tuned_jit(function: Callable[P, T]) -> Callable[P, T]:
+    """For a core whose time goes into long loops."""
+    return _with_options(function, _WIDE)
+
+
+def light_jit(function: Callable[P, T]) -> Callable[P, T]:
+    """For a core of many small kernels: they compile in half the time, and run about as fast."""
+    return _with_options(function, _LIGHT)
