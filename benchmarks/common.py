@@ -25,6 +25,14 @@ def timed(function, repeats=3):
     return result, times[0], float(np.median(times[1:] or times))
 
 
+def side_by_side(*functions, seconds=4.0):
+    """The median time of each warm function, called in turn so that all meet the same noise."""
+    rounds, until = [], time.perf_counter() + seconds
+    while len(rounds) < 3 or time.perf_counter() < until:
+        rounds.append([timed(function, 0)[1] for function in functions])
+    return np.median(rounds, axis=0).tolist()
+
+
 def rms(values):
     return float(np.sqrt(np.mean(np.square(values))))
 

@@ -3,6 +3,7 @@
 python benchmarks/derivatives.py [word in a case's name ...]
 """
 
+import functools
 import resource
 import sys
 
@@ -10,7 +11,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from common import gs, heading, ripples, row, standard, timed
+from common import gs, heading, ripples, row, side_by_side, standard, timed
 
 TS = np.array([0.1, 1.0, np.inf])
 
@@ -53,8 +54,9 @@ def main(words):
         if words and not any(word in name for word in words):
             continue
         value, both = eqx.filter_jit(f), eqx.filter_jit(eqx.filter_value_and_grad(f))
-        plain = timed(lambda f=value, x=x: f(x), 9)[2]
-        _, cold, warm = timed(lambda f=both, x=x: f(x), 9)
+        calls = [functools.partial(f, x) for f in (value, both)]
+        cold = [timed(call, 0)[1] for call in calls][1]
+        plain, warm = side_by_side(*calls, seconds=1.0)
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
         row(name, 1e3 * plain, 1e3 * warm, warm / plain, cold, peak)
         jax.clear_caches()

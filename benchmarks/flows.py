@@ -3,6 +3,7 @@
 python benchmarks/flows.py [word in a problem's name ...]
 """
 
+import functools
 import sys
 import time
 
@@ -11,7 +12,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from common import DATA, gs, heading, row, standard, timed
+from common import DATA, gs, heading, row, side_by_side, standard, timed
 from scipy.integrate import solve_ivp
 
 GOAL = 1e-5
@@ -109,12 +110,12 @@ class Peer:
 
 
 def fastest(solve, truth, best):
-    """The least time, and its error, at which `solve(rtol, atol, patience)` meets the goal."""
+    """The least time at which `solve(rtol, atol, patience)` meets the goal, its error and its call."""
     least = np.linalg.eigvalsh(truth[1]).min()
-    found = np.inf, np.nan
+    found = np.inf, np.nan, None
     for scale in (1, least**0.5, least):
         for rtol in 10.0 ** -np.arange(4, 12.1, 0.5):
-            patience = min(PATIENCE, 3 * best, 1.5 * found[0])
+            patience = min(PATIENCE, 1.5 * best, 1.5 * found[0])
             try:
                 states, spent, _ = timed(lambda r=rtol, s=scale, p=patience: solve(r, r * s, p), 0)
             except TimeoutError:
@@ -122,9 +123,9 @@ def fastest(solve, truth, best):
             except (ValueError, np.linalg.LinAlgError):
                 continue
             if (error := whitened_error(states, truth)) <= GOAL:
-                if spent < 0.5:
-                    spent = timed(lambda r=rtol, s=scale: solve(r, r * s, PATIENCE))[2]
-                found = min(found, (spent, error))
+                call = functools.partial(solve, rtol, rtol * scale, PATIENCE)
+                spent = timed(call, 2)[2] if spent < 0.5 else spent
+                found = min(found, (spent, error, call), key=lambda each: each[0])
                 break
             if spent > patience:
                 break
@@ -140,13 +141,14 @@ def main(words):
         ts = np.append(0, np.geomspace(1e-6, horizon, 23))
         peer = Peer(V, ts)
         jax.clear_caches()
-        flow, cold, warm = timed(lambda V=V, ts=ts: gs.solve_moments(V, standard(V.dim), ts), 5)
+        solve = functools.partial(gs.solve_moments, V, standard(V.dim), ts)
+        flow, cold, _ = timed(solve, 0)
         fine = gs.solve_moments(V, standard(V.dim), ts, rtol=1e-10)
         # The peers' errors check this reference: they fall to it as their tolerances tighten.
         truth = np.asarray(fine.mean), np.asarray(fine.cov)
         results = {}
         for method in peers[:3]:
-            best = min([np.inf, *(spent for spent, _ in results.values())])
+            best = min([np.inf, *(found[0] for found in results.values())])
             results[method] = fastest(lambda *o, m=method, p=peer: p.scipy(m, *o), truth, best)
         theirs = np.nan
         if V.dim <= 12:
@@ -158,12 +160,21 @@ def main(words):
             theirs = timed(lambda: kvaerno5(1e-6, 1e-8), 0)[1]
             results["Kvaerno5"] = fastest(kvaerno5, truth, best)
 
-        def cell(spent, error):
+        leader = min(results, key=lambda key, results=results: results[key][0])
+        solve()
+        # A peer that never reaches the goal has taken at least the patience.
+        warm, spent = timed(solve)[2], PATIENCE
+        if (call := results[leader][2]) is not None:
+            warm, spent = side_by_side(solve, call)
+            results[leader] = spent, *results[leader][1:]
+        ratio = f"{'over ' * (call is None)}{spent / warm:.1f}"
+
+        def cell(spent, error, _=None):
             return f"{1e3 * spent:,.1f} ({error:.0e})" if np.isfinite(spent) else "slower"
 
         cells = [cell(*results[key]) if key in results else "not run" for key in peers]
         ours = cell(warm, whitened_error((flow.mean, flow.cov), truth))
-        row(name, ours, *cells, min(spent for spent, _ in results.values()) / warm, cold, theirs)
+        row(name, ours, *cells, ratio, cold, theirs)
 
 
 if __name__ == "__main__":

@@ -52,10 +52,9 @@ def _solve_at_level(
 ) -> tuple[Any, Outcome]:
     """The states at `ts`, or the whole path if there are none."""
     tolerance, quadrature_tolerance, max_steps, solver = settings
-    explicit_start = solver is None
     if solver is None:
         solver = StructuredRadau(tolerance, explicit_start=True)
-    explicit_start |= isinstance(solver, dfx.AbstractERK)
+    explicit_start = getattr(solver, "explicit_start", isinstance(solver, dfx.AbstractERK))
     controller = WhitenedController(  # pyright: ignore[reportCallIssue]
         tolerance, horizon, potential, level, quadrature_tolerance, explicit_start
     )
@@ -122,11 +121,11 @@ def solve_path(
         nudge = np.random.default_rng(0).normal(size=first.shape)
         probe = first + first[:, :-1] @ (0.3 * nudge / np.linalg.norm(nudge))
         members = jnp.concatenate([members, probe[..., None]], axis=-1)
-        settings = settings._replace(solver=None)
+        settings = settings._replace(solver=StructuredRadau(settings.tolerance, True, _probed=True))
     path, outcome, level = _solve(
         frozen(potential), members, frozen(horizon), None, frozen(settings)
     )
-    return Replay(potential.at_level(level), start, path.members(slice(start.shape[-1]))), outcome
+    return Replay(potential.at_level(level), start, path), outcome
 
 
 def solve_densely(

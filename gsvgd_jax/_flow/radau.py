@@ -19,7 +19,7 @@ from .resolvent import Frame, Resolvent, resolvent
 Stages = Float[Array, "5 d d+1"]
 Field = Callable[[State], State]
 
-_MEMORY = 15
+_MEMORY, _MAX_ITERATIONS = 7, 16
 # The share of the tolerance that the stage equations may keep.
 _UNSOLVED = 0.2
 
@@ -87,7 +87,7 @@ def radau_step(
 
     aim = _UNSOLVED * reachable(tolerance, middle, at)
     whitened, left = anderson(
-        correction, jnp.zeros_like(guess), aim, memory=_MEMORY, max_steps=_MEMORY + 1
+        correction, jnp.zeros_like(guess), aim, memory=_MEMORY, max_steps=_MAX_ITERATIONS
     )
     stages = guess + frame.colour(whitened)
     # The resolvent damps the stiff part of the embedded estimate, as the flow damps the error.
@@ -126,7 +126,7 @@ def implicit_stages(
                 lambda x: target - inner(operator(outer(x))),
                 target,
                 1e-7 * (size := jnp.sqrt(jnp.sum(target**2))),
-                memory=24,
+                memory=10,
                 max_steps=96,
             )
             # A derivative that could not be had must not pass for a number.

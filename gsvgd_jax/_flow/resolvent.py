@@ -47,10 +47,14 @@ class Frame(NamedTuple):
         return _each(_each_after(self.root, whitened), self.placements)
 
 
-def _times(a: Squares, b: Matrix) -> Squares:
-    """a @ b, as one real product."""
-    parts = jnp.stack([a.real, a.imag])
-    return lax.complex(*matmul(parts.reshape(-1, len(b)), b).reshape(parts.shape))
+def _times(a: Squares, b: Matrix, both_sides: bool = False) -> Squares:
+    """ab, or else baᵀb for symmetric b, by real products."""
+
+    def product(parts: Array) -> Array:
+        return matmul(parts.reshape(-1, len(b)), b).reshape(parts.shape)
+
+    parts = product(jnp.stack([a.real, a.imag]))
+    return lax.complex(*(product(parts.mT) if both_sides else parts))
 
 
 class Resolvent(NamedTuple):
@@ -70,7 +74,7 @@ class Resolvent(NamedTuple):
         S, n = self.D * R, jnp.diagonal(self.N)
         if len(n) == 1:
             return S
-        return S - self.D * (_times(_times(S, self.N).mT, self.N) - jnp.outer(n, n)[None] * S)
+        return S - self.D * (_times(S, self.N, both_sides=True) - jnp.outer(n, n)[None] * S)
 
     def solve(self, whitened: Complex[Array, "k d d+1"]) -> Complex[Array, "k d d+1"]:
         """The resolvent of each τ, on its own whitened right-hand side."""

@@ -53,6 +53,8 @@ class StructuredRadau(dfx.AbstractAdaptiveSolver):
 
     rtol: Float[ArrayLike, ""] = 1e-7
     explicit_start: bool = eqx.field(default=False, static=True)
+    # The last member only shapes the steps, and is left out of the dense output.
+    _probed: bool = eqx.field(default=False, static=True)
 
     term_structure: ClassVar = dfx.AbstractTerm
     interpolation_cls: ClassVar[Callable[..., _Interpolation]] = _Interpolation
@@ -111,5 +113,6 @@ class StructuredRadau(dfx.AbstractAdaptiveSolver):
             taken = implicit()
         stages, error, slope = taken
         state = _Memory(last.stiff | is_crawling(t1, h), slope, stages, h)
-        dense = {"knots": knot_values(y0, stages), "stiff": last.stiff}
+        knots = knot_values(y0, stages)
+        dense = {"knots": knots[..., :-1] if self._probed else knots, "stiff": last.stiff}
         return y0 + stages[-1], error, dense, state, dfx.RESULTS.successful

@@ -110,7 +110,7 @@ def _fill(
     plans: list[Plan], tables: list[Table], team: Team, store: Store | None, progress: bool
 ) -> None:
     """Compute what `tables` lack, and store it as it comes."""
-    from tqdm.auto import tqdm
+    from tqdm import tqdm
 
     if team.size > 1:
         stored = (table.finished(part) for part, table in enumerate(tables) if team.rank == 0)
