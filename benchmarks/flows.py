@@ -110,7 +110,7 @@ class Peer:
 
 
 def fastest(solve, truth, best):
-    """The least time at which `solve(rtol, atol, patience)` meets the goal, its error and its call."""
+    """The least time, with its error and call, for `solve(rtol, atol, patience)` to succeed."""
     least = np.linalg.eigvalsh(truth[1]).min()
     found = np.inf, np.nan, None
     for scale in (1, least**0.5, least):

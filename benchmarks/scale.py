@@ -36,7 +36,7 @@ def python(*words, cores=None, **environment):
 def cores():
     heading("d", "replicates/s, one core", "two cores", "ratio")
     available = sorted(os.sched_getaffinity(0))
-    for dim, replicates in ((1, 300_000), (2, 640), (3, 320)):
+    for dim, replicates in ((1, 300_000), (2, 640)):
         program = RATE.format(dim=dim, replicates=replicates)
         one, two = (float(python("-c", program, cores=available[:k]).stdout) for k in (1, 2))
         row(dim, one, two, two / one)
@@ -48,15 +48,15 @@ def storing():
     problem, write, spent = (gs.cosine_example(0.1), standard(1), [256]), folder.write_block, []
     folder.write_block = lambda *block: spent.append(timed(lambda: write(*block), 0)[1])
     gs.study(*problem, 2000)
-    plain = timed(lambda: gs.study(*problem, 6_000_000).slope.item(), 0)[1]
+    plain = timed(lambda: gs.study(*problem, 4_000_000).slope.item(), 0)[1]
     with tempfile.TemporaryDirectory() as out:
-        stored = timed(lambda: gs.study(*problem, 6_000_000, out=out).slope.item(), 0)[1]
-    row("6,000,000", plain, stored, sum(spent), stored / plain)
+        stored = timed(lambda: gs.study(*problem, 4_000_000, out=out).slope.item(), 0)[1]
+    row("4,000,000", plain, stored, sum(spent), stored / plain)
 
 
 def cache():
     heading("command", "run", "compiling, s", "whole, s")
-    for words in ([], ["--dim", "2", "--replicates", "16"], ["--dim", "3", "--replicates", "16"]):
+    for words in ([], ["--dim", "2", "--sizes", "64", "--replicates", "16"]):
         with tempfile.TemporaryDirectory() as home:
             for run in ("first", "second"):
                 start = time.perf_counter()

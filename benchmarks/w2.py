@@ -51,7 +51,7 @@ def ours(clouds, rtol):
         return gs.w2_squared(points, laws[seed], key=keys[seed], rtol=rtol).value
 
     measure(solve, clouds)
-    return measure(solve, clouds)
+    return sorted(measure(solve, clouds) for _ in range(3))[1]
 
 
 def best_ott(clouds):

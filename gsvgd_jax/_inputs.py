@@ -1,5 +1,6 @@
 """Conversion of arguments to float64 arrays, and the checks that they share."""
 
+import functools
 from typing import cast
 
 import equinox as eqx
@@ -71,7 +72,13 @@ def dynamic(value: float | np.ndarray) -> Array:
 
 def key_or_default(key: PRNGKeyArray | None) -> PRNGKeyArray:
     """A fixed key stands in where the key only scrambles quadrature points."""
-    return jax.random.key(0) if key is None else key
+    return _fixed_key() if key is None else key
+
+
+@functools.cache
+def _fixed_key() -> PRNGKeyArray:
+    with jax.ensure_compile_time_eval():
+        return jax.random.key(0)
 
 
 def count_numbers(tree: PyTree) -> int:

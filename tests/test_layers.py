@@ -16,6 +16,7 @@ LAYERS = [
     ["_plots"],
     ["_claims"],
     ["_edges"],
+    ["__main__"],
 ]
 DEPTH = {name: depth for depth, names in enumerate(LAYERS) for name in names}
 

@@ -65,7 +65,7 @@ def _w2_squared(
     rho: Gaussian,
     weights: PerSite | None,
     init: PerSite | None,
-    key: PRNGKeyArray | None,
+    key: PRNGKeyArray,
     rtol: Scalar,
     method: Method,
 ) -> W2:
@@ -86,7 +86,7 @@ def _w2_squared(
         )
     )
     hint = None if init is None else Hint(frozen(squares - init) / 2, relative=False)
-    found, _ = match(*problem, method, key_or_default(key), hint)
+    found, _ = match(*problem, method, key, hint)
 
     value = frozen(offset) - 2 * found.h
     # The cells are optimal, so only the sites and their weights move the value.
@@ -140,5 +140,7 @@ def w2_squared(
     method = choose_method(method, count, rho.dim, as_tolerance(rtol))
     weights = None if weights is None else as_array(weights, "weights", count)
     init = None if init is None else as_array(init, "init", count)
-    found = _w2_squared(points, rho, weights, init, key, dynamic(float(rtol)), method)
+    found = _w2_squared(
+        points, rho, weights, init, key_or_default(key), dynamic(float(rtol)), method
+    )
     return deliver(found, found.result, throw)
