@@ -4,7 +4,7 @@ BIN := .venv/bin
 READY := .venv/.installed
 PYTEST := $(BIN)/pytest -n 2 --dist loadfile
 
-.PHONY: demo test test-slow lint gpu
+.PHONY: demo test test-slow notebooks lint gpu
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -19,6 +19,9 @@ test: $(READY)
 
 test-slow: $(READY)
 	$(PYTEST) -m slow
+
+notebooks: $(READY)
+	$(BIN)/pytest -n 2 -m slow tests/test_notebooks.py
 
 gpu: $(READY)
 	$(BIN)/pip install --quiet "jax[$(CUDA)]"

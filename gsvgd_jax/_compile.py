@@ -15,17 +15,18 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 # XLA otherwise leaves AVX-512 unused.
-_WIDE = {"xla_cpu_prefer_vector_width": 512}
+_WIDE = {"xla_cpu_prefer_vector_width": 512, "xla_cpu_copy_insertion_use_region_analysis": True}
+_SERIAL = {**_WIDE, "xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
 _LIGHT = {**_WIDE, "xla_cpu_use_fusion_emitters": False, "xla_backend_optimization_level": 1}
 
 
 @functools.cache
-def _applies(name: str) -> bool:
+def _applies(name: str, value: object) -> bool:
     """Whether this backend, in this version, has the option."""
     if jax.default_backend() != "cpu":
         return False
     try:
-        jax.jit(lambda: None).lower().compile({name: _LIGHT[name]})
+        jax.jit(lambda: None).lower().compile({name: value})
     except jax.errors.JaxRuntimeError:
         return False
     return True
@@ -36,7 +37,7 @@ def _with_options(function: Callable[P, T], options: dict) -> Callable[P, T]:
 
     @functools.cache
     def tuned() -> Any:
-        known = {name: value for name, value in options.items() if _applies(name)}
+        known = {name: value for name, value in options.items() if _applies(name, value)}
         return eqx.filter_jit(function, compiler_options=known)  # pyright: ignore[reportCallIssue]
 
     @functools.wraps(function)
@@ -48,7 +49,12 @@ def _with_options(function: Callable[P, T], options: dict) -> Callable[P, T]:
 
 
 def tuned_jit(function: Callable[P, T]) -> Callable[P, T]:
-    """For a core whose time goes into long loops."""
+    """For a core that loops over kernels of microseconds: XLA would split each between threads."""
+    return _with_options(function, _SERIAL)
+
+
+def bulk_jit(function: Callable[P, T]) -> Callable[P, T]:
+    """For a core whose kernels may be large enough to share between threads."""
     return _with_options(function, _WIDE)
 
 

@@ -10,7 +10,7 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
-from ._compile import tuned_jit
+from ._compile import bulk_jit
 from ._control import frozen
 from ._gaussian import Gaussian, as_gaussian
 from ._inputs import all_finite, as_array
@@ -74,7 +74,7 @@ class Integrals(NamedTuple):
     result: RESULTS
 
 
-@tuned_jit
+@bulk_jit
 def _integrate(potential: AbstractPotential, rho: Gaussian) -> Integrals:
     root = rho.root
     level, error = level_for(*frozen((potential, rho.mean, root)))

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from ._compile import tuned_jit
+from ._compile import bulk_jit
 from ._fit import fit
 from ._gaussian import Gaussian
 from ._potentials.glm import GLM
@@ -34,7 +34,7 @@ class Sensitivity(NamedTuple):
     row_sd: Float[Array, "n d"]
 
 
-@tuned_jit
+@bulk_jit
 def _sensitivity(potential: GLM) -> tuple[Sensitivity, RESULTS]:
     def summary(log_scale: Array, log_weights: Array) -> tuple[Array, tuple]:
         weights = potential.weights * jnp.exp(log_weights)

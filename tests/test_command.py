@@ -47,7 +47,7 @@ def test_the_example_prints_a_table_and_keeps_every_figure(run, tmp_path):
     assert f"{float(data.slope):.3f}" in out
 
 
-@pytest.mark.parametrize(("name", "extra"), [slow("potential", []), ("plain", ["--dim", 1])])
+@pytest.mark.parametrize(("name", "extra"), [("potential", []), slow("plain", ["--dim", 1])])
 def test_a_python_file_with_its_own_start(run, tmp_path, name, extra):
     (tmp_path / "model.py").write_text(
         "import gsvgd_jax as gs\n"
@@ -73,7 +73,7 @@ def test_a_python_file_with_its_own_start(run, tmp_path, name, extra):
 
 
 @sizes(4, 64)
-@pytest.mark.parametrize("formula", [slow("y ~ dist"), "y ~ dist + arsenic + assoc + educ"])
+@pytest.mark.parametrize("formula", ["y ~ dist", slow("y ~ dist + arsenic + assoc + educ")])
 def test_a_study_of_raw_data(run, formula, size):
     options = ["--sizes", 16, "--replicates", size] if size < 64 else []
     words = data_file("wells.csv"), "--formula", formula, "--family", "logistic"

@@ -142,7 +142,8 @@ def test_the_smallest_cloud_out_to_its_limit():
 
 
 @pytest.mark.slow
-def test_a_second_derivative_of_the_flow():
+@pytest.mark.parametrize("second", [jax.hessian, lambda f: jax.grad(jax.grad(f))])
+def test_a_second_derivative_of_the_flow(second):
     """With mean 0 and V = x²/2, the variance is logistic in time."""
 
     def variance(s):
@@ -151,7 +152,17 @@ def test_a_second_derivative_of_the_flow():
         ]
 
     expected = jax.hessian(lambda s: 1 / (1 + (1 / s - 1) * np.exp(-1.4)))(0.3)
-    assert jax.hessian(variance)(0.3) == approx(expected, rel=1e-5)
+    assert second(variance)(0.3) == approx(expected, rel=1e-5)
+
+
+@pytest.mark.slow
+def test_a_dense_flow_has_derivatives_at_the_times_asked_for_later():
+    def variance(s, t):
+        V, rho0 = gs.Quadratic([0], [[1]]), gs.Gaussian([0], [[s]])
+        return gs.solve_moments(V, rho0, [2.0], dense=True).evaluate([t]).cov[0, 0, 0]
+
+    expected = jax.grad(lambda s, t: 1 / (1 + (1 / s - 1) * jnp.exp(-2 * t)), (0, 1))(0.3, 0.7)
+    assert_close(np.array(jax.grad(variance, (0, 1))(0.3, 0.7)), np.array(expected))
 
 
 @pytest.mark.parametrize("dim", [1, 2, slow(3)])

@@ -42,7 +42,7 @@ def test_a_cloud_is_at_no_distance_from_its_repeats():
 
 
 @pytest.mark.parametrize(
-    ("dim", "against"), [slow(1, "mean_field"), (2, "optimum"), slow(3, "mean_field")]
+    ("dim", "against"), [(1, "mean_field"), slow(2, "optimum"), slow(3, "mean_field")]
 )
 def test_the_curve_is_within_its_error_at_every_time(dim, against):
     rng = np.random.default_rng(dim)

@@ -29,7 +29,7 @@ def test_the_initial_error_has_its_known_mean(size):
     np.testing.assert_allclose(data.final_w2_squared, 1.0624600519 * data.shape_error, rtol=1e-4)
 
 
-@pytest.mark.parametrize("dim", [1, 2, slow(3)])
+@pytest.mark.parametrize("dim", [1, slow(2), slow(3)])
 def test_a_replicate_is_what_the_single_calls_give(dim):
     rng = np.random.default_rng(dim)
     V, rho0, count = ripples(rng, dim), gaussian(rng, dim), dim + 2

@@ -39,7 +39,7 @@ TABLE = {
     "sup": lambda s: gs.sup_w2_squared(V(s), CLOUD, rho(s), throw=False).value,
 }
 # These take most of a minute each to compile.
-COSTLY = {"solve_moments", "solve_particles", "w2 sampled", "sup"}
+COSTLY = {"solve_moments", "solve_particles", "w2 exact", "w2 sampled", "sup"}
 
 
 @pytest.mark.parametrize("name", [slow(name) if name in COSTLY else name for name in TABLE])

@@ -26,9 +26,9 @@ def assert_honest(found, case, rtol):
     assert found.error <= rtol * found.value
 
 
-def named(*names):
-    chosen = [case for case in reference("w2") if case["name"] in names]
-    assert len(chosen) == len(names)
+def named(*names, large):
+    known = {case["name"]: case for case in reference("w2")}
+    chosen = [known[name] for name in names] + [slow(known[name]) for name in large]
     return pytest.mark.parametrize("case", chosen, ids=lambda case: case["name"])
 
 
@@ -37,12 +37,14 @@ def test_reference_values(case):
     assert_honest(solve(case), case, 1e-8 if len(case["mean"]) <= 2 else 1e-3)
 
 
-@named("grid_rotated_d3", "iid_d3_N4", "iid_d3_N64", "aniso100_shifted_d3_N64", "iid_d3_N1024")
+@named(
+    "iid_d3_N64", "aniso100_shifted_d3_N64", large=("grid_rotated_d3", "iid_d3_N4", "iid_d3_N1024")
+)
 def test_exact_in_three_dimensions(case):
     assert_honest(solve(case, rtol=1e-9), case, 1e-9)
 
 
-@named("iid_d2_N64", "aniso100_mismatch_d2_N64", "iid_d5_N64")
+@named("iid_d2_N64", "aniso100_mismatch_d2_N64", large=("iid_d5_N64",))
 def test_ott_engine(case):
     assert_honest(solve(case, method="ott"), case, 1e-3)
 
@@ -161,6 +163,7 @@ def test_the_map_is_feasible_and_costs_the_value(dim):
     np.testing.assert_allclose(x[owners == 5].mean(axis=0), found.centroids[5], atol=0.05)
 
 
+@pytest.mark.slow
 def test_a_warm_start_saves_steps_and_a_bad_one_does_no_harm():
     rng = np.random.default_rng(0)
     points = rng.normal(size=(64, 2))

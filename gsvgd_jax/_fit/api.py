@@ -6,7 +6,7 @@ import math
 import jax.numpy as jnp
 from jaxtyping import Array, Int, PRNGKeyArray
 
-from .._compile import light_jit, tuned_jit
+from .._compile import bulk_jit, light_jit
 from .._control import frozen
 from .._gaussian import Gaussian, as_gaussian
 from .._geometry import State, unpack
@@ -52,7 +52,7 @@ def _fit(
     )
 
 
-_fit_small, _fit_large = light_jit(_fit), tuned_jit(_fit)
+_fit_small, _fit_large = light_jit(_fit), bulk_jit(_fit)
 
 
 def fit(

@@ -25,22 +25,20 @@ def anderson(
         return (carry[0] == 0) | (carry[0] < max_steps) & (jnp.sum(carry[2] ** 2) > tolerance**2)
 
     def step(carry: tuple) -> tuple:
-        count, x, _, last, history = carry
+        count, x, _, last_f, last_end, changes, moves = carry
         f = correction(x.reshape(shape)).ravel()
-        # Each row holds a change in f beside the matching change in x + f. The first halves are
-        # kept orthonormal, which turns the least-squares problem into a projection.
-        pair, size = jnp.concatenate([f, x + f]), len(f)
-        slot = (count - 1) % memory
-        history = history.at[slot].set(0.0)
-        change = pair - last
-        change = change - (history[:, :size] @ change[:size]) @ history
-        norm = jnp.sqrt(jnp.sum(change[:size] ** 2))
-        history = history.at[slot].set(jnp.where((count > 0) & (norm > 0), change / norm, 0.0))
-        best = pair - (history[:, :size] @ f) @ history
-        return count + 1, best[size:], best[:size], pair, history
+        # A row of `changes` is a change in f, and that of `moves` the matching change in x + f.
+        # The first are kept orthonormal, which turns the least-squares problem into a projection.
+        slot, change, end = (count - 1) % memory, f - last_f, x + f
+        overlaps = jnp.where(jnp.arange(memory) == slot, 0.0, changes @ change)
+        change, move = change - overlaps @ changes, end - last_end - overlaps @ moves
+        norm = jnp.sqrt(jnp.sum(change**2))
+        scale = jnp.where((count > 0) & (norm > 0), 1 / norm, 0.0)
+        changes, moves = changes.at[slot].set(scale * change), moves.at[slot].set(scale * move)
+        weights = changes @ f
+        return count + 1, end - weights @ moves, f - weights @ changes, f, end, changes, moves
 
-    flat = x.ravel()
-    blank = jnp.zeros((memory, 2 * flat.size))
-    start = (jnp.zeros((), int), flat, jnp.zeros_like(flat), blank[0], blank)
-    _, x, left, _, _ = lax.while_loop(unfinished, step, start)
+    blank = jnp.zeros((memory, x.size))
+    start = (jnp.zeros((), int), x.ravel(), blank[0], blank[0], blank[0], blank, blank)
+    _, x, left, *_ = lax.while_loop(unfinished, step, start)
     return x.reshape(shape), left.reshape(shape)

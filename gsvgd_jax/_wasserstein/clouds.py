@@ -4,7 +4,7 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from .._compile import tuned_jit
+from .._compile import bulk_jit
 from .._control import envelope, frozen
 from .._inputs import as_array, as_count, as_tolerance, check_finite, dynamic
 from .._results import RESULTS, InputError, blank_unless, deliver, first_failure, require, succeeded
@@ -24,7 +24,7 @@ class CloudW2(eqx.Module):
     result: RESULTS
 
 
-@tuned_jit
+@bulk_jit
 def _between(x: Points, y: Points, a: PerSite | None, b: PerSite | None, rtol: Scalar) -> CloudW2:
     one_to_one = a is None and b is None and len(x) == len(y)
     (a, first), (b, second) = normalised(a, len(x)), normalised(b, len(y))
