@@ -14,8 +14,9 @@ from jax.extend.core import find_top_trace
 P = ParamSpec("P")
 T = TypeVar("T")
 
-# XLA otherwise leaves AVX-512 unused.
-_WIDE = {"xla_cpu_prefer_vector_width": 512, "xla_cpu_copy_insertion_use_region_analysis": True}
+# XLA otherwise leaves AVX-512 unused. Its region analysis for copies is also faster, but in jax
+# 0.10.2 it miscompiles the dense output of a flow.
+_WIDE = {"xla_cpu_prefer_vector_width": 512}
 _SERIAL = {**_WIDE, "xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
 _LIGHT = {**_WIDE, "xla_cpu_use_fusion_emitters": False, "xla_backend_optimization_level": 1}
 
