@@ -122,7 +122,7 @@ def match_by_sampling(
     blocks = blocks_of(sites)
     # The fewer the dimensions, the more a lattice gains from being plain, and from being large.
     side, groups = 1 if dim <= 4 else 8, 8 if dim <= 7 else 16
-    fewest = math.ceil(_POINTS_PER_SITE * count / (groups * CHUNK))
+    fewest = max(math.ceil(_POINTS_PER_SITE * count / (groups * CHUNK)), side // 4)
     most = _MAX_SCORES / (groups * CHUNK * (count + 64) * (1 + dim / 4))
     # The noise falls as chunks^-order.
     order = min(1.1, 0.4 + 2 / dim)
@@ -177,7 +177,8 @@ def match_by_sampling(
         new = _Iterate(
             psi, trust * step, objective, scatter, pooled, moments, curvature, needed, following
         )
-        descended = objective < at.objective + 4 * (scatter + at.scatter)
+        # If ever shorter steps are refused, it is the accepted pass that was lucky.
+        descended = objective < at.objective + 4 * (scatter + at.scatter) / length**0.25
         accepted = descended & jnp.isfinite(estimate.error)
         length = jnp.where(accepted | (steps == 0), jnp.minimum(2 * length, 1.0), length / 3)
         # A guess that does worse than the Bures map's bound gives way to the plain start.
