@@ -15,15 +15,13 @@ from common import gs, heading, row, standard, timed
 from gsvgd_jax._studies import folder
 
 RATE = """
-import time, jax
+import timeit, jax
 jax.config.update("jax_enable_x64", True)
 import gsvgd_jax as gs
 d, n = {dim}, {replicates}
 problem = gs.cosine_example(0.1, d), gs.Gaussian([0.0] * d, jax.numpy.eye(d)), [256]
 gs.study(*problem, n // 10)
-start = time.perf_counter()
-gs.study(*problem, n)
-print(n / (time.perf_counter() - start))
+print(n / min(timeit.repeat(lambda: gs.study(*problem, n), number=1, repeat=5)))
 """
 
 
@@ -36,7 +34,7 @@ def python(*words, cores=None, **environment):
 def cores():
     heading("d", "replicates/s, one core", "two cores", "ratio")
     available = sorted(os.sched_getaffinity(0))
-    for dim, replicates in ((1, 300_000), (2, 640)):
+    for dim, replicates in ((1, 100_000), (2, 160)):
         program = RATE.format(dim=dim, replicates=replicates)
         one, two = (float(python("-c", program, cores=available[:k]).stdout) for k in (1, 2))
         row(dim, one, two, two / one)
