@@ -22,7 +22,7 @@ _LIGHT = {**_WIDE, "xla_cpu_use_fusion_emitters": False, "xla_backend_optimizati
 
 
 @functools.cache
-def _applies(name: str, value: object) -> bool:
+def _applies(name: str, value: Any) -> bool:
     """Whether this backend, in this version, has the option."""
     if jax.default_backend() != "cpu":
         return False

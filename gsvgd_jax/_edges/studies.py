@@ -92,8 +92,8 @@ def run_study(args: argparse.Namespace) -> int:
     """`gsvgd study`. The status is 3 if any replicate failed."""
     sweep, leading = _sweep(args.sweep), jax.process_index() == 0
     with Team().together():
-        folder = None if args.csv is None else args.csv.resolve().parent
-        if leading and folder and (args.csv.is_dir() or not folder.is_dir()):
+        csv = args.csv if leading else None
+        if csv is not None and (csv.is_dir() or not csv.resolve().parent.is_dir()):
             raise InputError(f"--csv must name a file in a folder that exists, not {args.csv}.")
         (potential, title, _), V, rho0 = _problem(args, sweep)
     dim, cheap = potential.dim, isinstance(potential, CosineSum | Quadratic)
