@@ -72,7 +72,7 @@ def test_expectations_and_the_optimum(model):
     check(f, np.zeros(8))
 
 
-@pytest.mark.parametrize("model", ["quadratic", slow("logistic"), slow("closure")])
+@pytest.mark.parametrize("model", [slow("quadratic"), slow("logistic"), slow("closure")])
 def test_second_derivatives_of_the_energy_and_the_optimum(model):
     def f(x):
         V = MODELS[model](x[:3])
@@ -181,7 +181,7 @@ def test_w2(dim):
         check(lambda x: f(x, rtol=1e-9), start, step=1e-4, modes=[jax.grad])
 
 
-@pytest.mark.parametrize("dim", [1, slow(2)])
+@pytest.mark.parametrize("dim", [slow(1), slow(2)])
 def test_the_sup_at_either_end_and_between(dim):
     cases = [
         case

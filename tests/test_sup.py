@@ -58,7 +58,7 @@ def test_on_a_line_no_time_beats_the_sup(size):
 
 
 @sizes(3, 40)
-@pytest.mark.parametrize(("dim", "count"), [(2, 3), slow(3, 6)])
+@pytest.mark.parametrize(("dim", "count"), [slow(2, 3), slow(3, 6)])
 def test_no_time_beats_the_sup(dim, count, size):
     rng, solves = np.random.default_rng(dim), []
 
