@@ -1,4 +1,4 @@
-"""The energy, the mobility and the vector field.
+"""The energy and the vector field.
 
 The flow's state is Y = [B | μ], of shape (d, d + 1), with Σ = BBᵀ. Integrating B rather than Σ
 keeps Σ positive definite, and carries the particles as μ + Bz.
@@ -6,15 +6,15 @@ keeps Σ positive definite, and carries the particles as μ + Bz.
 
 from typing import NamedTuple
 
-import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
 from ._compile import bulk_jit
 from ._control import frozen
 from ._gaussian import Gaussian, as_gaussian
-from ._inputs import all_finite, as_array
-from ._linalg import Matrix, matmul, matvec, solve_sylvester, symmetrise
+from ._inputs import all_finite
+from ._kernels import AbstractKernel
+from ._linalg import Matrix, matmul, matvec
 from ._potentials.base import AbstractPotential, Expectations, as_potential
 from ._potentials.levels import level_for
 from ._results import RESULTS, blank_unless, deliver, first_failure, require
@@ -38,13 +38,14 @@ def expectations_at(potential: AbstractPotential, state: State) -> Expectations:
     return potential.expectations(*unpack(state))
 
 
-def velocity(potential: AbstractPotential, state: State) -> State:
-    """Ẏ = CY - [0 | m], where C = I - ΓΣ - mμᵀ moves a particle by ẋ = Cx - m (2.5)."""
-    _, m, gamma = expectations_at(potential, state)
-    # ΓΣ + mμᵀ = [ΓB | m] Yᵀ. The identity comes off before the product with Y, whose last column
-    # may be far larger than the velocity.
-    drift = jnp.eye(len(m)) - matmul(pack(m, matmul(gamma, state[:, :-1])), state.T)
-    return matmul(drift, state) - pack(m, jnp.zeros_like(gamma))
+def velocity(potential: AbstractPotential, kernel: AbstractKernel, state: State) -> State:
+    """Ẏ = CW[B | μ - c] - [0 | m], with C = I - ΓΣ - m(μ - c)ᵀ. For K₁ this is (2.5)."""
+    (mean, root), (_, m, gamma) = unpack(state), expectations_at(potential, state)
+    about = pack(kernel.offset(mean), root) if kernel.centred else state
+    # ΓΣ + m(μ - c)ᵀ = [ΓB | m] [B | μ - c]ᵀ. The identity comes off before the next product, since
+    # μ may be far larger than the velocity.
+    drift = jnp.eye(len(m)) - matmul(pack(m, matmul(gamma, root)), about.T)
+    return matmul(drift, kernel.weigh(root, about)) - pack(m, jnp.zeros_like(gamma))
 
 
 def whitened_residual(state: State, at: Expectations) -> Float[Array, "d d+1"]:
@@ -119,38 +120,3 @@ def energy(V: AbstractPotential, rho: Gaussian, *, throw: bool = True) -> Float[
     0.5
     """
     return expectations(V, rho, throw=throw).value - jnp.sum(jnp.log(jnp.diagonal(rho.root)))
-
-
-class SteinMobility(eqx.Module):
-    """The operator P(q) of (4.10), with which the flow is q̇ = -P(q) ∇F(q).
-
-    A point is q = (μ, A) with A = Σ^½, and a vector is (u, H) with H symmetric.
-
-    >>> u, H = gs.SteinMobility()(([0.0], [[1.0]]), ([2.0], [[3.0]]))
-    >>> float(u[0]), float(H[0, 0])
-    (2.0, 3.0)
-    """
-
-    def __call__(
-        self, q: tuple[object, object], v: tuple[object, object], *, throw: bool = True
-    ) -> tuple[Vector, Matrix]:
-        """P(q) v = J⁻¹ M J⁻ᵀ v, where J(u, H) = (u, AH + HA)."""
-        point, (u, H) = Gaussian(*q), _as_tangent(v, len(as_array(q[0], "mu", "d")))
-        A = symmetrise(point.cov)
-        du, dS = _covariance_mobility(point.mean, A @ A, u, solve_sylvester(A, H))
-        result = point.check()
-        return deliver(blank_unless(result, (du, solve_sylvester(A, dS))), result, throw)
-
-    def in_covariance(self, rho: Gaussian, v: tuple[object, object]) -> tuple[Vector, Matrix]:
-        """M(a, B) of (4.3): the same operator in the coordinates (μ, Σ)."""
-        rho = as_gaussian(rho, "rho")
-        return _covariance_mobility(rho.mean, rho.cov, *_as_tangent(v, rho.dim))
-
-
-def _as_tangent(v: tuple[object, object], dim: int) -> tuple[Vector, Matrix]:
-    return as_array(v[0], "u", dim), symmetrise(as_array(v[1], "H", dim, dim))
-
-
-def _covariance_mobility(mean: Vector, cov: Matrix, a: Vector, B: Matrix) -> tuple[Vector, Matrix]:
-    G = 2 * B @ cov + jnp.outer(a, mean)
-    return matvec(G, mean) + a, 2 * symmetrise(G @ cov)

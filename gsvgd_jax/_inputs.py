@@ -1,6 +1,7 @@
 """Conversion of arguments to float64 arrays, and the checks that they share."""
 
 import functools
+from collections.abc import Callable
 from typing import cast
 
 import equinox as eqx
@@ -63,6 +64,20 @@ def as_tolerance(value: float, name: str = "rtol", least: float = 1e-12) -> floa
     if not least <= value < 1:
         raise InputError(f"`{name}` must be at least {least:g} and below 1, not {value!r}.")
     return float(value)
+
+
+def require_enough_points(count: int, dim: int) -> None:
+    """Refuse a cloud that is too small to span."""
+    if count <= dim:
+        raise InputError(
+            f"N = {count} points cannot span d = {dim} dimensions: the flow needs N >= d + 1 "
+            "(Proposition 7.3)."
+        )
+
+
+def as_tree(fn: Callable) -> Callable:
+    """A bare function is no valid leaf for jax.jit or jax.grad, so it moves to the structure."""
+    return jax.tree_util.Partial(fn) if jax.tree_util.all_leaves([fn]) else fn
 
 
 def dynamic(value: float | np.ndarray) -> Array:

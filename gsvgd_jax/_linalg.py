@@ -40,12 +40,15 @@ def inverse(a: Matrix) -> Matrix:
     if len(a) == 1:
         return 1 / a
     if len(a) == 2:
-        return jnp.array([[a[1, 1], -a[0, 1]], [-a[1, 0], a[0, 0]]]) / _determinant_2d(a)
+        return jnp.array([[a[1, 1], -a[0, 1]], [-a[1, 0], a[0, 0]]]) / determinant(a)
     return jnp.linalg.inv(a)
 
 
-def _determinant_2d(a: Float[Array, "2 2"]) -> Float[Array, ""]:
-    return a[0, 0] * a[1, 1] - a[0, 1] * a[1, 0]
+def determinant(a: Matrix) -> Float[Array, ""]:
+    """det a, likewise."""
+    if len(a) == 1:
+        return a[0, 0]
+    return a[0, 0] * a[1, 1] - a[0, 1] * a[1, 0] if len(a) == 2 else jnp.linalg.det(a)
 
 
 def nuclear_norm(a: Matrix) -> Float[Array, ""]:
@@ -53,7 +56,7 @@ def nuclear_norm(a: Matrix) -> Float[Array, ""]:
     if len(a) == 1:
         return jnp.abs(a[0, 0])
     if len(a) == 2:
-        return jnp.sqrt(jnp.sum(a**2) + 2 * jnp.abs(_determinant_2d(a)))
+        return jnp.sqrt(jnp.sum(a**2) + 2 * jnp.abs(determinant(a)))
     return jnp.sum(jnp.linalg.svdvals(a))
 
 

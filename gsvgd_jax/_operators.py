@@ -15,9 +15,11 @@ from jaxtyping import Array, Float
 
 from ._compile import light_jit
 from ._gaussian import Gaussian, as_gaussian
-from ._geometry import SteinMobility, Vector, expectations, expectations_at, pack, unpack, velocity
+from ._geometry import Vector, expectations, expectations_at, pack, unpack, velocity
 from ._inputs import as_array
+from ._kernels import AbstractKernel, as_kernel
 from ._linalg import Matrix, solve_sylvester, spd_root, symmetrise
+from ._mobility import SteinMobility
 from ._potentials.base import AbstractPotential
 from ._results import InputError, deliver
 
@@ -66,22 +68,22 @@ def flat_gradient(potential: AbstractPotential, q: Flat) -> Flat:
 
 
 @light_jit
-def flat_field(potential: AbstractPotential, q: Flat) -> Flat:
+def flat_field(potential: AbstractPotential, kernel: AbstractKernel, q: Flat) -> Flat:
     """f(q)."""
     mean, A = from_flat(q)
-    drift, change = unpack(velocity(potential, pack(mean, A)))
+    drift, change = unpack(velocity(potential, kernel, pack(mean, A)))
     return to_flat(drift, solve_sylvester(A, 2 * symmetrise(change @ A)))
 
 
 @light_jit
-def flat_mobility(q: Flat, v: Flat) -> Flat:
+def flat_mobility(q: Flat, v: Flat, kernel: AbstractKernel | None = None) -> Flat:
     """P(q) v."""
-    return to_flat(*SteinMobility()(from_flat(q), from_flat(v), throw=False))
+    return to_flat(*SteinMobility(kernel)(from_flat(q), from_flat(v), throw=False))
 
 
 @light_jit
-def _derivative(function: Callable, potential: AbstractPotential, q: Flat, v: Flat) -> Flat:
-    return jax.jvp(lambda q: function(potential, q), (q,), (v,))[1]
+def _derivative(function: Callable, fixed: tuple, q: Flat, v: Flat) -> Flat:
+    return jax.jvp(lambda q: function(*fixed, q), (q,), (v,))[1]
 
 
 def _point(V: AbstractPotential, rho: Gaussian) -> Flat:
@@ -110,30 +112,36 @@ def energy_hessian(V: AbstractPotential, rho: Gaussian) -> lx.AbstractLinearOper
     [[1.0, 0.0], [0.0, 2.0]]
     """
     q = _point(V, rho)
-    return _operator(lambda v: _derivative(flat_gradient, V, q, v), q, lx.symmetric_tag)
+    return _operator(lambda v: _derivative(flat_gradient, (V,), q, v), q, lx.symmetric_tag)
 
 
-def flow_field(V: AbstractPotential, rho: Gaussian) -> Flat:
+def flow_field(
+    V: AbstractPotential, rho: Gaussian, *, kernel: AbstractKernel | None = None
+) -> Flat:
     """f = -P∇F, the velocity of q = (μ, A) at `rho`, in the coordinates of `to_flat`.
 
     >>> gs.flow_field(gs.Quadratic([0.0], [[1.0]]), gs.Gaussian([1.0], [[4.0]])).tolist()
     [-5.0, -8.0]
     """
-    return flat_field(V, _point(V, rho))
+    return flat_field(V, as_kernel(kernel), _point(V, rho))
 
 
-def flow_jacobian(V: AbstractPotential, rho: Gaussian) -> lx.AbstractLinearOperator:
+def flow_jacobian(
+    V: AbstractPotential, rho: Gaussian, *, kernel: AbstractKernel | None = None
+) -> lx.AbstractLinearOperator:
     """Df at `rho`, as an operator like that of `energy_hessian`.
 
     >>> V, rho = gs.Quadratic([0.0], [[1.0]]), gs.Gaussian([0.0], [[1.0]])
     >>> jnp.diag(gs.flow_jacobian(V, rho).as_matrix()).tolist()
     [-1.0, -2.0]
     """
-    q = _point(V, rho)
-    return _operator(lambda v: _derivative(flat_field, V, q, v), q)
+    q, fixed = _point(V, rho), (V, as_kernel(kernel))
+    return _operator(lambda v: _derivative(flat_field, fixed, q, v), q)
 
 
-def mobility_operator(rho: Gaussian) -> lx.AbstractLinearOperator:
+def mobility_operator(
+    rho: Gaussian, *, kernel: AbstractKernel | None = None
+) -> lx.AbstractLinearOperator:
     """P at `rho`, as an operator like that of `energy_hessian`.
 
     >>> gs.mobility_operator(gs.Gaussian([0.0], [[1.0]])).as_matrix().tolist()
@@ -141,4 +149,4 @@ def mobility_operator(rho: Gaussian) -> lx.AbstractLinearOperator:
     """
     rho = as_gaussian(rho, "rho")
     q = to_flat(rho.mean, spd_root(rho.cov))
-    return _operator(lambda v: flat_mobility(q, v), q, lx.positive_semidefinite_tag)
+    return _operator(lambda v: flat_mobility(q, v, kernel), q, lx.positive_semidefinite_tag)

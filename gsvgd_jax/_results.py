@@ -30,6 +30,8 @@ class RESULTS(eqx.Enumeration):
     bad_times = "`ts` must increase and be non-negative, with no NaN; only its last may be inf."
     past_horizon = "A flow cannot be evaluated past the last time that it was solved for."
     bad_weights = "`weights` must be non-negative, with a positive sum."
+    bad_nu = "`nu` must lie between 0 and 1."
+    bad_step_size = "`step_size` must be positive and finite."
     not_spanning = (
         "The points do not span the space: they lie in a hyperplane, so their covariance is "
         "singular and the flow is not defined (Proposition 7.3)."
@@ -46,6 +48,14 @@ class RESULTS(eqx.Enumeration):
     flow_max_steps = (
         "The flow ran out of steps. If the target is improper it has no limit; otherwise raise "
         "`max_steps`."
+    )
+    euler_unstable = (
+        "`step_size` is too large to be stable: a step raised the energy, or turned the cloud "
+        "inside out. It must be below 2 over the flow's fastest rate, all along the way."
+    )
+    euler_max_steps = (
+        "Euler's method ran out of steps before the last time, or before it settled. Take a larger "
+        "`step_size`, or raise `max_steps` where the call has it."
     )
     literal_unsuited = (
         "The literal particle system needs finite times and a target that is not stiff; use "

@@ -7,9 +7,9 @@ import numpy as np
 from jaxtyping import Array
 from scipy import integrate
 
-from .._flow.members import vector_field
+from .._flow.system import vector_field
 from .._gaussian import Gaussian
-from .._geometry import SteinMobility
+from .._mobility import SteinMobility
 from .._plots.canvas import canvas, legend
 from .._plots.stability import plot_phase_portrait
 from .._potentials.base import AbstractPotential

@@ -4,7 +4,7 @@ import equinox as eqx
 import numpy as np
 from scipy import integrate, stats
 
-from .._flow.members import vector_field
+from .._flow.system import vector_field
 from .._gaussian import Gaussian
 from .._inputs import dynamic
 from .._plots.canvas import canvas, legend

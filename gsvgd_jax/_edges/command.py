@@ -3,7 +3,7 @@
 import argparse
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NoReturn
 
@@ -29,6 +29,23 @@ def _add_target(parser: argparse.ArgumentParser) -> None:
     add("--epsilon", type=float, help="the ripple of the example (default: 0.1)")
 
 
+def _add_kernel(add: Callable) -> None:
+    kernels = ("bilinear", "centred", "bures-wasserstein", "regularised")
+    add("--kernel", choices=kernels, help="default: bilinear, the paper's x'y + 1")
+    add("--nu", type=float, help="of the regularised kernel, from 0 to 1 (default: 0.5)")
+
+
+def _add_variants(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("past the theorem")
+    add, either = group.add_argument, group.add_mutually_exclusive_group().add_argument
+    _add_kernel(add)
+    add("--step-size", type=float, metavar="H", help="take Euler steps of this size")
+    add("--estimator", choices=("gradients", "hessians"), help="estimate moments from particles")
+    designs = ("iid", "antithetic", "moment-matched", "sobol", "optimal")
+    either("--design", choices=designs, help="how the particles start (default: iid)")
+    either("--cloud", type=Path, metavar="FILE.npy", help="start from its first N rows")
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="gsvgd", description="Projected Gaussian SVGD.")
     commands = parser.add_subparsers(dest="command", required=True)
@@ -46,9 +63,10 @@ def _parser() -> argparse.ArgumentParser:
     add("--method", choices=("exact", "sampled", "ott"), help="W2 engine (default: the fastest)")
     add("--out", type=Path, metavar="FOLDER", help="store the study here, or resume it")
     add("--csv", type=Path, metavar="FILE", help="write the summary here (--out has summary.csv)")
-    swept = "epsilon, prior-scale, noise-scale, start-mean or start-scale"
+    swept = "epsilon, prior-scale, noise-scale, start-mean, start-scale, nu or step-size"
     add("--sweep", nargs="+", metavar=("NAME", "VALUE"), help=f"repeat for values of {swept}")
     add("--batch-size", type=int, metavar="K", help="replicates at once (default: by device)")
+    _add_variants(study)
     add = study.add_argument_group("several processes").add_argument
     add("--distributed", action="store_true", help="find the others through SLURM or Open MPI")
     add("--coordinator", metavar="HOST:PORT", help="where process 0 listens")
@@ -71,6 +89,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--start-scale", type=float, nargs="+", metavar="SD", help="take R from this start")
     add("--alpha", type=float, help="a lower bound on the Hessian of V (default: V's own)")
     add("--beta", type=float, help="an upper bound on the Hessian of V (default: V's own)")
+    _add_kernel(add)
     add("--seed", type=int, default=0, help="of the searches (default: 0)")
     add("--json", action="store_true", help="print the constants as JSON")
 

@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any
 import jax
 import numpy as np
 
+from .._designs.draws import GivenDesign
+from .._designs.optimal import OptimalDesign
 from .._potentials.cosine import CosineSum
 from .._potentials.quadratic import Quadratic
 from .._results import InputError
@@ -19,11 +21,13 @@ from .._studies.summary import describe_failures, summary_table
 from .._studies.sweeps import parts_of
 from .output import columns, formatted, unused_figure_path
 from .targets import Target, load_start, load_target
+from .variants import describe, load_design, load_estimator, load_kernel
 
 if TYPE_CHECKING:
     import xarray as xr
 
 _OF_TARGET, _OF_START = ("epsilon", "prior_scale", "noise_scale"), ("start_mean", "start_scale")
+_SWEPT = (*_OF_TARGET, *_OF_START, "nu", "step_size")
 
 
 def _study_table(data: "xr.Dataset") -> str:
@@ -52,8 +56,8 @@ def _sweep(words: list[str] | None) -> dict[str, list[float]]:
     """--sweep, as `study` takes it."""
     if words is None:
         return {}
-    if (name := words[0].replace("-", "_")) not in _OF_TARGET + _OF_START:
-        known = ", ".join(_OF_TARGET + _OF_START).replace("_", "-")
+    if (name := words[0].replace("-", "_")) not in _SWEPT:
+        known = ", ".join(_SWEPT).replace("_", "-")
         raise InputError(f"--sweep cannot vary {words[0]!r}; choose from {known}.")
     try:
         first, *others = map(float, words[1:])
@@ -66,22 +70,50 @@ def _with(args: argparse.Namespace, name: str, value: object) -> argparse.Namesp
     return argparse.Namespace(**vars(args) | {name: value})
 
 
-def _problem(args: argparse.Namespace, sweep: dict) -> tuple[Target, Any, Any]:
-    """The target, and the potential and start, either of which may be a function to sweep."""
+def _problem(args: argparse.Namespace, sweep: dict) -> tuple[Target, dict[str, Any]]:
+    """The target, and the arguments of `study` that describe the problem; one may be swept."""
     name, values = next(iter(sweep.items()), ("", []))
+    if name and name not in _OF_START and getattr(args, name) is not None:
+        raise InputError(f"Give --{name.replace('_', '-')} or sweep it, not both.")
+
+    def at(x: float) -> argparse.Namespace:
+        return _with(args, name, [float(x)] if name in _OF_START else float(x))
+
+    target_at = functools.cache(lambda x: load_target(at(x)))
+    target = target_at(values[0]) if name in _OF_TARGET else load_target(args)
+    dim, title = target.potential.dim, target.title + describe(args)
+    problem = {
+        "V": target.potential,
+        "rho0": load_start(args, dim),
+        "design": load_design(args),
+        "kernel": load_kernel(args),
+        "step_size": args.step_size,
+        "estimator": load_estimator(args),
+    }
     if name in _OF_TARGET:
-        if getattr(args, name) is not None:
-            raise InputError(f"Give --{name.replace('_', '-')} or sweep it, not both.")
-        at = functools.cache(lambda x: load_target(_with(args, name, x)))
-        target = at(values[0])
-        target = target._replace(title=target.title.replace(f", {name} = {values[0]:g}", ""))
-        return target, lambda x: at(float(x)).potential, load_start(args, target.potential.dim)
-    target = load_target(args)
+        problem["V"] = lambda x: target_at(float(x)).potential
+        title = title.replace(f", {name} = {values[0]:g}", "")
+    elif name in _OF_START:
+        problem["rho0"] = lambda x: load_start(at(x), dim)
+    elif name == "nu":
+        problem["kernel"] = lambda x: load_kernel(at(x))
+    elif name == "step_size":
+        problem["step_size"] = float
+    return target._replace(title=title), problem
 
-    def start(x: float) -> object:
-        return load_start(_with(args, name, [float(x)]), target.potential.dim)
 
-    return target, target.potential, start if name else load_start(args, target.potential.dim)
+def _default_extent(target: Target, problem: dict[str, Any]) -> tuple[list[int], int]:
+    """Sizes and replicates that take about a minute: costlier clouds are fewer and smaller."""
+    dim, design = target.potential.dim, problem["design"]
+    if isinstance(design, GivenDesign):
+        return [len(design.points)], 1
+    plain = problem["step_size"] is None and problem["estimator"] is None
+    cheap = plain and isinstance(target.potential, CosineSum | Quadratic)
+    first = max(8, 1 << (2 * dim - 1).bit_length())
+    sizes = [first * 4**k for k in range(5 if dim == 1 else 3)]
+    if isinstance(design, OptimalDesign):
+        return sizes, 8
+    return sizes, 64 if not cheap else 10_000 if dim == 1 else 200
 
 
 def _show(message: Warning | str, *_: object) -> None:
@@ -95,24 +127,19 @@ def run_study(args: argparse.Namespace) -> int:
         csv = args.csv if leading else None
         if csv is not None and (csv.is_dir() or not csv.resolve().parent.is_dir()):
             raise InputError(f"--csv must name a file in a folder that exists, not {args.csv}.")
-        (potential, title, _), V, rho0 = _problem(args, sweep)
-    dim, cheap = potential.dim, isinstance(potential, CosineSum | Quadratic)
-    # Defaults that take about a minute: costlier replicates come in fewer and smaller clouds.
-    first = max(8, 1 << (2 * dim - 1).bit_length())
-    sizes = [first * 4**k for k in range(5 if dim == 1 else 3)]
-    replicates = 64 if not cheap else 10_000 if dim == 1 else 200
+        target, problem = _problem(args, sweep)
+    (sizes, replicates), title = _default_extent(target, problem), target.title
     if leading:
         print(title, flush=True)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", FailedReplicatesWarning)
         warnings.showwarning = _show  # pyright: ignore[reportAttributeAccessIssue]
         data = study(
-            V,
-            rho0,
-            args.sizes or sizes,
-            replicates if args.replicates is None else args.replicates,
-            args.seed,
-            args.out,
+            **problem,
+            sizes=args.sizes or sizes,
+            replicates=replicates if args.replicates is None else args.replicates,
+            seed=args.seed,
+            out=args.out,
             rtol=args.rtol,
             method=args.method,
             sweep=sweep or None,

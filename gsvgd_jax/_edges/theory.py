@@ -14,6 +14,7 @@ from .._stability.api import check_assumptions, stability_constants
 from .._stability.constants import FIGURES, LOGARITHMS
 from .._studies.draws import as_seed
 from .targets import load_start, load_target
+from .variants import describe, load_kernel
 
 REPORT = Path("gsvgd-report.html")
 
@@ -32,9 +33,10 @@ def run_constants(args: argparse.Namespace) -> int:
     """`gsvgd constants`."""
     target, key = load_target(args), jax.random.key(as_seed(args.seed))
     V = target.potential
-    found = stability_constants(V, _radius(args, V.dim), key=key, alpha=args.alpha, beta=args.beta)
+    options = {"key": key, "kernel": load_kernel(args), "alpha": args.alpha, "beta": args.beta}
+    found = stability_constants(V, _radius(args, V.dim), **options)
     if not args.json:
-        print(f"{target.title}\n\n{found}")
+        print(f"{target.title}{describe(args)}\n\n{found}")
         return 0
     numbers = {name: float(getattr(found, name)) for name in (*FIGURES, *LOGARITHMS.values())}
     # JSON has no infinity.

@@ -11,8 +11,10 @@ from .._fit import fit
 from .._gaussian import Gaussian, as_gaussian
 from .._geometry import pack, unpack
 from .._inputs import as_array, as_count, as_tolerance, dynamic
+from .._kernels import AbstractKernel
 from .._linalg import matmul
-from .._potentials.base import AbstractPotential, as_potential
+from .._potentials.base import AbstractPotential
+from .._potentials.estimators import AbstractEstimator
 from .._results import (
     RESULTS,
     InputError,
@@ -26,6 +28,7 @@ from .cloud import Points, as_cloud, place, whiten
 from .integrate import Settings, solve_at, solve_densely
 from .replay import Replay
 from .solver import StructuredRadau
+from .system import System, as_system
 
 DEFAULT_RTOL = 1e-7
 
@@ -111,7 +114,7 @@ def _evaluate(flow: Flow, replay: Replay, ts: Float[Array, " T"]) -> Flow:
 
 @light_jit
 def _solve(
-    potential: AbstractPotential,
+    system: System,
     start: Gaussian | Points,
     ts: Float[Array, " T"],
     rtol: Float[Array, ""],
@@ -123,22 +126,23 @@ def _solve(
         state, shape, valid = pack(start.mean, start.root), None, start.check()
     else:
         state, shape, valid = whiten(start)
-    valid = first_failure(potential.check(), valid, check_times(ts))
+        system = system.carrying(shape[None], after_mean_field=False)
+    valid = first_failure(system.check(), valid, check_times(ts))
     # diffrax would raise on bad times, and so take the rest of a batch with it.
     times = jnp.where(succeeded(valid), ts, 0.0)
-    settings = Settings(rtol, jnp.asarray(potential.tolerance), max_steps, solver)
+    settings = Settings(rtol, jnp.asarray(system.potential.tolerance), max_steps, solver)
     if dense:
-        replay, outcome = solve_densely(potential, state[..., None], times[-1], settings)
+        replay, outcome = solve_densely(system, state[..., None], times[-1], settings)
         states = replay.at(times)
     else:
-        replay, (states, outcome) = None, solve_at(potential, state[..., None], times, settings)
+        replay, (states, outcome) = None, solve_at(system, state[..., None], times, settings)
     result = first_failure(valid, outcome.result)
     moments = _moments(states, result)
     return Flow(ts, *moments, shape, outcome.quadrature_error, outcome.stats, result, replay)
 
 
 def _flow(
-    potential: AbstractPotential,
+    system: System,
     start: Gaussian | Points,
     ts: object,
     rtol: float,
@@ -148,12 +152,17 @@ def _flow(
     throw: bool,
 ) -> Flow:
     if solver is not None and not isinstance(solver, dfx.AbstractAdaptiveSolver):
-        raise InputError("`solver` must be a diffrax solver with an error estimate.")
+        raise InputError(
+            "`solver` must be a diffrax solver with an error estimate; for Euler's method, give "
+            "`step_size`."
+        )
+    if solver is not None and system.step_size is not None:
+        raise InputError("`step_size` selects Euler's method, so give no `solver` with it.")
     if dense and not isinstance(solver, StructuredRadau | None):
         raise InputError("dense=True needs the default solver or StructuredRadau.")
     max_steps = None if max_steps is None else as_count(max_steps, "max_steps")
     flow = _solve(
-        potential, start, as_times(ts), dynamic(as_tolerance(rtol)), solver, max_steps, dense
+        system, start, as_times(ts), dynamic(as_tolerance(rtol)), solver, max_steps, dense
     )
     return deliver(flow, flow.result, throw)
 
@@ -163,6 +172,8 @@ def solve_moments(
     rho0: Gaussian,
     ts: object,
     *,
+    kernel: AbstractKernel | None = None,
+    step_size: object = None,
     rtol: float = DEFAULT_RTOL,
     solver: dfx.AbstractSolver | None = None,
     max_steps: int | None = None,
@@ -176,12 +187,17 @@ def solve_moments(
     stiff targets alike; `solver` takes any adaptive diffrax solver instead. With `dense=True`,
     `.evaluate(ts)` gives other times without a new solve.
 
+    `kernel` replaces K₁. With `step_size`, Euler steps replace the continuous flow; a time between
+    two of them gets part of a step, and an unstable step is a failure.
+
     >>> V, rho0 = gs.Quadratic([1.0], [[4.0]]), gs.Gaussian([0.0], [[1.0]])
     >>> gs.solve_moments(V, rho0, [0.0, jnp.inf]).cov.round(5).ravel().tolist()
     [1.0, 4.0]
     """
-    start = as_gaussian(rho0, "rho0", as_potential(V).dim)
-    return _flow(V, start, ts, rtol, solver, max_steps, dense, throw)
+    system = as_system(V, kernel, None, step_size)
+    return _flow(
+        system, as_gaussian(rho0, "rho0", V.dim), ts, rtol, solver, max_steps, dense, throw
+    )
 
 
 def solve_particles(
@@ -189,6 +205,9 @@ def solve_particles(
     points: object,
     ts: object,
     *,
+    kernel: AbstractKernel | None = None,
+    step_size: object = None,
+    estimator: AbstractEstimator | None = None,
     rtol: float = DEFAULT_RTOL,
     solver: dfx.AbstractSolver | None = None,
     max_steps: int | None = None,
@@ -198,11 +217,12 @@ def solve_particles(
     """The particle flow (2.5) from `points` (N, d): `.points` (T, N, d), `.mean` and `.cov`.
 
     The points must span the space, so N > d. They move by one affine map (Lemma 6.1), and the ODE
-    does not grow with N. The options are those of `solve_moments`.
+    does not grow with N. The options are those of `solve_moments`. With an `estimator`, m and Γ
+    come from the particles themselves.
 
     >>> flow = gs.solve_particles(gs.Quadratic([0.0], [[4.0]]), [[1.0], [2.0]], [jnp.inf])
     >>> flow.points.round(5).ravel().tolist()
     [-2.0, 2.0]
     """
-    start = as_cloud(points, as_potential(V).dim)
-    return _flow(V, start, ts, rtol, solver, max_steps, dense, throw)
+    system = as_system(V, kernel, estimator, step_size)
+    return _flow(system, as_cloud(points, V.dim), ts, rtol, solver, max_steps, dense, throw)

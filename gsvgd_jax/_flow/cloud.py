@@ -8,9 +8,9 @@ from jaxtyping import Array, Float
 
 from .._control import frozen
 from .._geometry import State, pack, unpack
-from .._inputs import as_array, check_finite
+from .._inputs import as_array, check_finite, require_enough_points
 from .._linalg import matmul
-from .._results import RESULTS, InputError, first_failure, require
+from .._results import RESULTS, first_failure, require
 
 Points = Float[Array, "N d"]
 
@@ -21,15 +21,6 @@ class Whitened(NamedTuple):
     state: State
     shape: Points
     result: RESULTS
-
-
-def require_enough_points(count: int, dim: int) -> None:
-    """Refuse a cloud that is too small to span."""
-    if count <= dim:
-        raise InputError(
-            f"N = {count} points cannot span d = {dim} dimensions: the flow needs N >= d + 1 "
-            "(Proposition 7.3)."
-        )
 
 
 def as_cloud(points: object, dim: int) -> Points:

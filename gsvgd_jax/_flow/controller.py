@@ -1,23 +1,25 @@
 """Step-size control in the whitened norm, and the decision to stop."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import diffrax as dfx
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from .._control import select
-from .._geometry import State, expectations_at, reachable, unpack, whitened_residual
+from .._geometry import State, reachable, unpack, whitened_residual
 from .._linalg import inverse, matmul, matvec
-from .._potentials.base import AbstractPotential
+from .._potentials.base import AbstractPotential, Expectations
 from .._potentials.levels import Level, quadrature_error
 from .._results import RESULTS, first_failure, require, succeeded
-from .members import States, over_members
 from .solver import is_crawling
+from .system import States, System
 
+T = TypeVar("T")
 Scalar = Float[Array, ""]
 
 # Tsit5 is stable up to hλ = 3.5. Near that edge it stops damping, and the flow never settles.
@@ -26,6 +28,38 @@ _DAMPED = 2.7
 
 def _norm(x: Array) -> Scalar:
     return jnp.sqrt(jnp.sum(x**2))
+
+
+def worst_of(figures: T) -> T:
+    """The largest of each figure over the members. XLA's own maximum may drop a NaN."""
+    return jax.tree.map(lambda x: jnp.where(jnp.isnan(x), jnp.inf, x).max(), figures)
+
+
+class Standing(NamedTuple):
+    """One member's whitened residual, and its norm over the tolerance that rounding allows."""
+
+    whitened: State
+    residual: Scalar
+    tolerance: Scalar
+    quadrature_error: Scalar
+
+
+class Goals(NamedTuple):
+    """What a solve aims for. It integrates `source` by the rule at `level`."""
+
+    tolerance: Scalar
+    horizon: Scalar
+    source: AbstractPotential
+    level: Level
+    quadrature_tolerance: Scalar
+
+    def standing(self, system: System, state: State, at: Expectations) -> Standing:
+        whitened, tolerance = whitened_residual(state, at), reachable(self.tolerance, state, at)
+        error = quadrature_error(system.on(self.source).source, self.level, *unpack(state), at)
+        return Standing(whitened, _norm(whitened) / tolerance, tolerance, error)
+
+    def judge_quadrature(self, error: Scalar) -> RESULTS:
+        return require(error <= self.quadrature_tolerance, RESULTS.quadrature_inaccurate)
 
 
 class _Survey(NamedTuple):
@@ -41,7 +75,7 @@ class _Survey(NamedTuple):
 class Progress(NamedTuple):
     """The controller's state."""
 
-    directions: Float[Array, "2 d *members"]  # the leading eigenvectors of Γ and Σ, roughly
+    directions: Float[Array, "2 d *members"]  # the leading eigenvectors of Γ and ΣW, roughly
     stiff: Bool[Array, ""]
     rejected: Bool[Array, ""]
     settled: Bool[Array, ""]
@@ -51,27 +85,23 @@ class Progress(NamedTuple):
 
 
 class WhitenedController(dfx.AbstractAdaptiveStepSizeController):
-    """Holds ‖B⁻¹ δY‖_F below `tolerance` on each step, for every member.
+    """Holds ‖B⁻¹ δY‖_F below the tolerance on each step, for every member.
 
-    It ends the solve past `horizon`, or when every member is within the tolerance of ρ*. So the
+    It ends the solve past the horizon, or when every member is within the tolerance of ρ*. So the
     horizon of t = ∞ follows from the problem's own slowest rate, and nobody has to know that rate.
     """
 
-    tolerance: Scalar
-    horizon: Scalar
-    source: AbstractPotential
-    level: Level
-    quadrature_tolerance: Scalar
+    goals: Goals
     explicit_start: bool = eqx.field(static=True)
 
     # diffrax's implicit solvers borrow these three for their Newton iterations.
     @property
     def rtol(self) -> Scalar:  # pyright: ignore[reportIncompatibleVariableOverride]
-        return self.tolerance / 10
+        return self.goals.tolerance / 10
 
     @property
     def atol(self) -> Scalar:  # pyright: ignore[reportIncompatibleVariableOverride]
-        return self.tolerance / 1000
+        return self.goals.tolerance / 1000
 
     @property
     def norm(self) -> Callable:  # pyright: ignore[reportIncompatibleMethodOverride]
@@ -81,29 +111,29 @@ class WhitenedController(dfx.AbstractAdaptiveStepSizeController):
         return self
 
     def _survey(
-        self, rule: AbstractPotential, y: States, change: States, directions: Array
+        self, system: System, y: States, change: States, directions: Array
     ) -> tuple[_Survey, Array]:
-        def member(state: State, change: State, directions: Array) -> tuple[_Survey, Array]:
-            (mean, B), at = unpack(state), expectations_at(rule, state)
-            tolerance = reachable(self.tolerance, state, at)
+        def member(system: System, state: State, change: State, directions: Array) -> tuple:
+            (mean, B), at, kernel = unpack(state), system.expectations(state), system.kernel
+            standing = self.goals.standing(system, state, at)
             # One step of the power method for each step of the flow.
-            images = matvec(at.hessian, directions[0]), matvec(B, matvec(B.T, directions[1]))
+            weighted = kernel.weigh(B, directions[1][:, None])[:, 0]
+            images = matvec(at.hessian, directions[0]), matvec(B, matvec(B.T, weighted))
             curvature, spread = map(_norm, images)
-            error = _norm(matmul(inverse(B), change)) / tolerance
-            residual = whitened_residual(state, at)
+            error = _norm(matmul(inverse(B), change)) / standing.tolerance
+            pull = 0.0 if kernel.centred else _norm(standing.whitened[:, -1])
             survey = _Survey(
                 error,
-                error * jnp.clip(_norm(residual[:, -1]) / 5, 1, 300),
-                _norm(residual) / tolerance,
-                curvature * (jnp.maximum(2 * spread, 1) + jnp.sum(mean**2)),
-                quadrature_error(self.source, self.level, mean, B, at),
+                error * jnp.clip(pull / 5, 1, 300),
+                standing.residual,
+                curvature * (jnp.maximum(2 * spread, 1) + jnp.sum(kernel.offset(mean) ** 2)),
+                standing.quadrature_error,
             )
             turned = jnp.where(curvature > 0, images[0] / curvature, directions[0])
             return survey, jnp.stack([turned, images[1] / spread])
 
-        surveys, directions = over_members(member, y, change, directions)
-        # XLA's maximum over a long axis may drop a NaN.
-        return _Survey(*(jnp.where(jnp.isnan(x), jnp.inf, x).max() for x in surveys)), directions
+        surveys, directions = system.over_members(member, y, change, directions)
+        return worst_of(surveys), directions
 
     def init(
         self,
@@ -112,7 +142,7 @@ class WhitenedController(dfx.AbstractAdaptiveStepSizeController):
         t1: Any,
         y0: States,
         dt0: Any,
-        args: AbstractPotential,
+        args: System,
         func: Callable,
         error_order: Any,
     ) -> tuple[Scalar, Progress]:
@@ -120,7 +150,7 @@ class WhitenedController(dfx.AbstractAdaptiveStepSizeController):
         shaped = (generic / np.linalg.norm(generic)).reshape(1, -1, *(1,) * (y0.ndim - 2))
         directions = jnp.broadcast_to(shaped, (2, len(y0), *y0.shape[2:]))
         survey, directions = self._survey(args, y0, func(terms, t0, y0, args), directions)
-        speed = survey.error * self.tolerance + survey.rate + 1
+        speed = survey.error * self.goals.tolerance + survey.rate + 1
         result = require(jnp.isfinite(speed + survey.residual), RESULTS.overflow)
         no, stiff = jnp.array(False), jnp.array(not self.explicit_start)
         progress = Progress(
@@ -135,14 +165,14 @@ class WhitenedController(dfx.AbstractAdaptiveStepSizeController):
         t1: Any,
         y0: States,
         y1_candidate: States,
-        args: AbstractPotential,
+        args: System,
         y_error: Any,
         error_order: Any,
         controller_state: Progress,
     ) -> tuple[Array, Scalar, Scalar, bool, Progress, dfx.RESULTS]:
         old, h = controller_state, t1 - t0
         survey, directions = self._survey(args, y1_candidate, y_error, old.directions)
-        # Bound for a far mean, a flow later jumps, and an early error moves the time of the jump.
+        # Bound for a far mean, K₁'s flow later jumps, and an early error moves the time of that.
         # A Radau step ends far more accurately than its estimate says; an explicit one does not.
         error = jnp.where(old.stiff, survey.error, survey.leverage)
         error = jnp.where(jnp.isfinite(survey.residual), error, jnp.inf)
@@ -160,13 +190,13 @@ class WhitenedController(dfx.AbstractAdaptiveStepSizeController):
         worst = jnp.maximum(old.quadrature_error, jnp.where(keep, survey.quadrature_error, 0))
         result = first_failure(
             old.result,
-            require(worst <= self.quadrature_tolerance, RESULTS.quadrature_inaccurate),
+            self.goals.judge_quadrature(worst),
             require(h > 1e-14 * t + 1e-290, RESULTS.flow_stalled),
         )
         settled = keep & (survey.residual <= 1)
         directions = select(keep, directions, old.directions)
         progress = Progress(directions, stiff, ~keep, settled, pace, worst, result)
-        over = settled | (t > self.horizon) | ~succeeded(result)
+        over = settled | (t > self.goals.horizon) | ~succeeded(result)
         signal = dfx.RESULTS.where(over, dfx.RESULTS.event_occurred, dfx.RESULTS.successful)
         return keep, t, t + h, False, progress, signal  # pyright: ignore[reportReturnType]
 

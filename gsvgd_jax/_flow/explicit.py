@@ -13,7 +13,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from .collocation import NODES, combine
-from .members import States
+from .system import States
 
 _TSIT5 = dfx.Tsit5.tableau
 _ROWS = np.array([np.pad(row, (0, 7 - len(row))) for row in _TSIT5.a_lower])

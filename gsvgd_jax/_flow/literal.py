@@ -6,24 +6,30 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from .._inputs import as_tolerance
+from .._kernels import AbstractKernel, as_kernel
 from .._potentials.base import AbstractPotential, as_potential
 from .._results import RESULTS, blank_unless, deliver, first_failure, require, succeeded
 from .api import as_times, check_times
 from .cloud import Points, as_cloud, whiten
 
 
-def _field(t: object, points: Points, potential: AbstractPotential) -> Points:
-    mean = points.mean(axis=0)
+def _field(t: object, points: Points, args: tuple[AbstractPotential, AbstractKernel]) -> Points:
+    (potential, kernel), mean = args, points.mean(axis=0)
     centred = points - mean[None, :]
     cov = centred.T @ centred / len(points)
-    _, m, gamma = potential.expectations(mean, jnp.linalg.cholesky(cov))
-    drift = jnp.eye(len(mean)) - gamma @ cov - jnp.outer(m, mean)
-    return points @ drift.T - m[None, :]
+    root, offset = jnp.linalg.cholesky(cov), kernel.offset(mean)
+    _, m, gamma = potential.expectations(mean, root)
+    drift = jnp.eye(len(mean)) - gamma @ cov - jnp.outer(m, offset)
+    return (drift @ kernel.weigh(root, centred.T + offset[:, None])).T - m[None, :]
 
 
 @eqx.filter_jit
 def _solve(
-    potential: AbstractPotential, points: Points, ts: Float[Array, " T"], rtol: float
+    potential: AbstractPotential,
+    kernel: AbstractKernel,
+    points: Points,
+    ts: Float[Array, " T"],
+    rtol: float,
 ) -> tuple[Float[Array, "T N d"], RESULTS]:
     finite = require(jnp.isfinite(ts[-1]), RESULTS.literal_unsuited)
     valid = first_failure(potential.check(), whiten(points).result, check_times(ts), finite)
@@ -35,7 +41,7 @@ def _solve(
         t1=times[-1],
         dt0=1e-8,
         y0=points,
-        args=potential,
+        args=(potential, kernel),
         saveat=dfx.SaveAt(ts=times),
         stepsize_controller=dfx.PIDController(rtol, rtol * points.std(axis=0).min()),
         max_steps=100_000,
@@ -47,7 +53,12 @@ def _solve(
 
 
 def solve_literal_particles(
-    V: AbstractPotential, points: object, ts: object, *, rtol: float = 1e-10
+    V: AbstractPotential,
+    points: object,
+    ts: object,
+    *,
+    kernel: AbstractKernel | None = None,
+    rtol: float = 1e-10,
 ) -> Float[Array, "T N d"]:
     """The particles at the finite times `ts`, from all Nd equations of (2.5), by Dopri8.
 
@@ -57,4 +68,6 @@ def solve_literal_particles(
     (2, 2, 1)
     """
     cloud = as_cloud(points, as_potential(V).dim)
-    return deliver(*_solve(V, cloud, as_times(ts), as_tolerance(rtol)), throw=True)
+    return deliver(
+        *_solve(V, as_kernel(kernel), cloud, as_times(ts), as_tolerance(rtol)), throw=True
+    )

@@ -9,15 +9,14 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Float
 
 from .._control import frozen
-from .._geometry import State, expectations_at, pack, reachable
+from .._geometry import State, pack, reachable
 from .._linalg import matmul
-from .._potentials.base import AbstractPotential
 from .anderson import anderson
 from .collocation import KNOTS, NODES, STAGES, TABLEAU, VANDERMONDE, combine, lagrange_weights
-from .resolvent import Frame, Resolvent, resolvent
+from .resolvent import AnyResolvent, Frame, resolvent
+from .system import System
 
 Stages = Float[Array, "5 d d+1"]
-Field = Callable[[State], State]
 
 _MEMORY, _MAX_ITERATIONS = 7, 16
 # The share of the tolerance that the stage equations may keep.
@@ -40,16 +39,16 @@ _EMBEDDED = -_REAL * _INVERSE.T @ np.linalg.inv(VANDERMONDE)[0]
 _WIGGLE = np.abs(np.prod(np.linspace(0, 1, 101)[:, None] - KNOTS, axis=1)).max()
 
 
-def _precondition(frame: Frame, P: Resolvent, defect: Stages) -> Stages:
+def _precondition(frame: Frame, P: AnyResolvent, defect: Stages) -> Stages:
     """About (I - hA ⊗ Df)⁻¹ A defect, whitened. Every matrix product is real."""
     parts = combine(_INTO @ TABLEAU, frame.whiten(defect))
     solved = P.solve(lax.complex(parts[:3], parts[3:]))
     return combine(_OUT, jnp.concatenate([solved.real, solved.imag]))
 
 
-def _defect(field: Field, y: State, h: Float[Array, ""], stages: Stages) -> Stages:
+def _defect(system: System, y: State, h: Float[Array, ""], stages: Stages) -> Stages:
     """How far the slope of the stages' polynomial is from the field, at each stage."""
-    return h * jax.vmap(field)(y[None] + stages) - combine(_INVERSE, stages)
+    return h * jax.vmap(system.velocity)(y[None] + stages) - combine(_INVERSE, stages)
 
 
 def end_slope(stages: Float[Array, "5 *y"], h: Float[Array, ""]) -> Float[Array, "*y"]:
@@ -63,8 +62,7 @@ def constant_slope(slope: Float[Array, "*y"], h: Float[Array, ""]) -> Float[Arra
 
 
 def radau_step(
-    field: Field,
-    potential: AbstractPotential,
+    system: System,
     y: State,
     slope: State,
     last: Stages,
@@ -79,11 +77,11 @@ def radau_step(
     weights = jax.vmap(lagrange_weights)(1 + ratio * NODES)
     guess = combine(weights[:, 1:], last) - last[-1:]
     middle = y + guess[STAGES // 2]
-    at = expectations_at(potential, middle)
-    frame, P = resolvent(y[None] + guess, at, h * jnp.asarray(_EIGENVALUES))
+    at = system.expectations(middle)
+    frame, P = resolvent(system, y[None] + guess, at, h * jnp.asarray(_EIGENVALUES))
 
     def correction(whitened: Stages) -> Stages:
-        return _precondition(frame, P, _defect(field, y, h, guess + frame.colour(whitened)))
+        return _precondition(frame, P, _defect(system, y, h, guess + frame.colour(whitened)))
 
     aim = _UNSOLVED * reachable(tolerance, middle, at)
     whitened, left = anderson(
@@ -93,9 +91,8 @@ def radau_step(
     # The resolvent damps the stiff part of the embedded estimate, as the flow damps the error.
     raw = h * _REAL * slope + combine(_EMBEDDED, stages)
     raw = matmul(matmul(frame.root_inverse, raw), frame.inverses[STAGES // 2])
-    first = P._replace(tau=P.tau[:1], D=P.D[:1], M_inverse=P.M_inverse[:1])
     # That estimate is of a formula ten times worse than the step's polynomial.
-    truncation = first.solve(raw[None].astype(complex))[0].real / 10
+    truncation = P.first().solve(raw[None].astype(complex))[0].real / 10
     # Between the knots nothing damps the error. The miss of the guess gives the sixth derivative.
     miss = matmul(frame.root_inverse, stages[-1] - guess[-1])
     between = miss * _WIGGLE * ratio**6 / jnp.prod(1 + ratio - KNOTS)
@@ -107,13 +104,11 @@ def radau_step(
     return stages, pack(jnp.zeros(len(y)), frame.root * size / np.sqrt(len(y)))
 
 
-def implicit_stages(
-    field: Field, potential: AbstractPotential, y: State, stages: Stages, h: Float[Array, ""]
-) -> Stages:
+def implicit_stages(system: System, y: State, stages: Stages, h: Float[Array, ""]) -> Stages:
     """The solved `stages`, with the derivative that keeps the stage equations true."""
-    states = frozen(y)[None] + stages
-    at = expectations_at(frozen(potential), states[STAGES // 2])
-    frame, P = resolvent(states, at, h * jnp.asarray(_EIGENVALUES))
+    fixed, states = frozen(system), frozen(y)[None] + stages
+    at = fixed.expectations(states[STAGES // 2])
+    frame, P = resolvent(fixed, states, at, h * jnp.asarray(_EIGENVALUES))
     colouring = frame.colour
 
     def whitening(defect: Stages) -> Stages:
@@ -141,4 +136,6 @@ def implicit_stages(
         backward = krylov(transposed(colouring), transposed(whitening))
         return lax.custom_linear_solve(operator, rhs, krylov(whitening, colouring), backward)
 
-    return lax.custom_root(lambda z: _defect(field, y, h, z), stages, lambda _, z: z, tangent_solve)
+    return lax.custom_root(
+        lambda z: _defect(system, y, h, z), stages, lambda _, z: z, tangent_solve
+    )

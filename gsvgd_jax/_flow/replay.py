@@ -10,28 +10,27 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from .._control import frozen, if_any, pinned
-from .._potentials.base import AbstractPotential
 from .._recurrence import recurrence_sum
 from .collocation import StepPolynomial, knot_values
 from .explicit import tsit5_step
-from .members import States, over_members, vector_field
 from .path import Path
-from .radau import implicit_stages
+from .radau import constant_slope, implicit_stages
+from .system import States, System, vector_field
 
 AtTimes = Float[Array, "T d d+1 *members"]
 
 
 def _step(
-    varied: tuple[AbstractPotential, Float[Array, " T"]],
+    varied: tuple[System, Float[Array, " T"]],
     path: Path,
     y: States,
     index: Int[Array, ""],
 ) -> tuple[States, AtTimes]:
     """The end of one step, and the states at those of the times that fall within it."""
-    potential, ts = varied
+    system, ts = varied
 
     def field(y: States) -> States:
-        return vector_field(0.0, y, potential)
+        return vector_field(0.0, y, system)
 
     # Under vmap a member also runs the steps, and the method, that only others need. With a size
     # of zero those change nothing.
@@ -45,31 +44,34 @@ def _step(
     def implicit() -> Array:
         h = jnp.where(live & stiff, t1 - t0, 0.0)
         solved = jnp.where(live & stiff, known[1:] - known[:1], 0.0)
-        return over_members(lambda y, z: implicit_stages(field, potential, y, z, h), y, solved)
+        return system.over_members(lambda *member: implicit_stages(*member, h), y, solved)
 
     def explicit() -> Array:
         return tsit5_step(field, y, field(y), jnp.where(live & ~stiff, t1 - t0, 0.0))[0]
 
-    stages = if_any(stiff, implicit, lambda: still) + if_any(~stiff, explicit, lambda: still)
+    if system.step_size is None:
+        stages = if_any(stiff, implicit, lambda: still) + if_any(~stiff, explicit, lambda: still)
+    else:
+        stages = constant_slope(field(y), jnp.where(live, t1 - t0, 0.0))
     knots = pinned(known, knot_values(y, stages))
     states = jax.vmap(StepPolynomial(t0, t1, knots).evaluate)(jnp.where(within, times, t0))
     return knots[-1], jnp.where(within.reshape(-1, *(1,) * y.ndim), states, 0.0)
 
 
-def _evaluate(varied: tuple[AbstractPotential, Float[Array, " T"]], path: Path) -> AtTimes:
+def _evaluate(varied: tuple[System, Float[Array, " T"]], path: Path) -> AtTimes:
     return jax.vmap(path.evaluate)(varied[1])
 
 
 class Replay(eqx.Module):
-    """A path, as a differentiable function of the potential and start that it was solved for."""
+    """A path, as a differentiable function of the system and start that it was solved for."""
 
-    parameters: AbstractPotential
-    structure: AbstractPotential = eqx.field(static=True)
+    parameters: System
+    structure: System = eqx.field(static=True)
     start: States
     path: Path
 
-    def __init__(self, potential: AbstractPotential, start: States, path: Path):
-        self.parameters, self.structure = eqx.partition(potential, eqx.is_array)
+    def __init__(self, system: System, start: States, path: Path):
+        self.parameters, self.structure = eqx.partition(system, eqx.is_array)
         self.start, self.path = start, frozen(path)
 
     def at(self, ts: Float[Array, " T"]) -> AtTimes:

@@ -11,8 +11,8 @@ from jaxtyping import Array, ArrayLike, Bool, Float
 from .._control import if_any, select
 from .collocation import StepPolynomial, knot_values
 from .explicit import tsit5_step
-from .members import States, over_members
 from .radau import constant_slope, end_slope, radau_step
+from .system import States, System, system_of
 
 
 def is_crawling(t: Float[ArrayLike, ""], h: Float[ArrayLike, ""]) -> Bool[Array, ""]:
@@ -34,14 +34,22 @@ class _Memory(NamedTuple):
     h: Float[Array, ""]
 
 
-class _Interpolation(StepPolynomial):
+class Interpolation(StepPolynomial):
+    """A step, and whether it was implicit."""
+
     stiff: Bool[Array, ""]
+
+
+def dense_output(start: States, stages: Array, stiff: Bool[Array, ""], probed: bool) -> dict:
+    """The fields of an `Interpolation`. A probe, the last member, only shapes the steps."""
+    knots = knot_values(start, stages)
+    return {"knots": knots[..., :-1] if probed else knots, "stiff": stiff}
 
 
 class StructuredRadau(dfx.AbstractAdaptiveSolver):
     """Five-stage Radau IIA for `vector_field`, of order 9 and L-stable, at O(d³) a step.
 
-    The state is [B | μ] and `args` is the potential, whose structure preconditions the stage
+    The state is [B | μ] and `args` is V or (V, kernel), whose structure preconditions the stage
     equations; they are solved to a fifth of `rtol` in the whitened norm. With `explicit_start`,
     it takes Tsit5 steps until the problem shows itself to be stiff.
 
@@ -53,11 +61,10 @@ class StructuredRadau(dfx.AbstractAdaptiveSolver):
 
     rtol: Float[ArrayLike, ""] = 1e-7
     explicit_start: bool = eqx.field(default=False, static=True)
-    # The last member only shapes the steps, and is left out of the dense output.
     _probed: bool = eqx.field(default=False, static=True)
 
     term_structure: ClassVar = dfx.AbstractTerm
-    interpolation_cls: ClassVar[Callable[..., _Interpolation]] = _Interpolation
+    interpolation_cls: ClassVar[Callable[..., Interpolation]] = Interpolation
 
     def order(self, terms: dfx.AbstractTerm) -> int:
         return 9
@@ -90,11 +97,11 @@ class StructuredRadau(dfx.AbstractAdaptiveSolver):
         def field(y: States) -> States:
             return terms.vf(t0, y, args)
 
-        def member(y: Array, slope: Array, stages: Array) -> tuple:
-            return radau_step(field, args, y, slope, stages, h / last.h, h, self.rtol)
+        def member(system: System, y: Array, slope: Array, stages: Array) -> tuple:
+            return radau_step(system, y, slope, stages, h / last.h, h, self.rtol)
 
         def implicit() -> tuple:
-            stages, error = over_members(member, y0, last.slope, last.stages)
+            stages, error = system_of(args).over_members(member, y0, last.slope, last.stages)
             return stages, error, end_slope(stages, h)
 
         def explicit() -> tuple:
@@ -113,6 +120,5 @@ class StructuredRadau(dfx.AbstractAdaptiveSolver):
             taken = implicit()
         stages, error, slope = taken
         state = _Memory(last.stiff | is_crawling(t1, h), slope, stages, h)
-        knots = knot_values(y0, stages)
-        dense = {"knots": knots[..., :-1] if self._probed else knots, "stiff": last.stiff}
+        dense = dense_output(y0, stages, last.stiff, self._probed)
         return y0 + stages[-1], error, dense, state, dfx.RESULTS.successful

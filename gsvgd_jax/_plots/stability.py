@@ -11,6 +11,7 @@ from jaxtyping import Array
 
 from .._geometry import pack
 from .._inputs import as_array, dynamic
+from .._kernels import AbstractKernel
 from .._potentials.base import AbstractPotential, as_potential
 from .._results import InputError
 from .._stability.api import optimum_of, survey
@@ -42,7 +43,11 @@ def _velocities(land: Landscape, means: Array, sds: Array) -> Array:
 
 
 def plot_phase_portrait(
-    V: AbstractPotential, R: object = 1.0, title: str | None = None
+    V: AbstractPotential,
+    R: object = 1.0,
+    title: str | None = None,
+    *,
+    kernel: AbstractKernel | None = None,
 ) -> "Figure":
     """A figure of the flow of (mean, sd) for a target on the line, with K_R for each R given.
 
@@ -53,7 +58,7 @@ def plot_phase_portrait(
     radii = np.sort(as_array(np.atleast_1d(np.asarray(R)), "R", "k"))
     if len(radii) == 0 or not (radii[0] > 0 and np.isfinite(radii[-1])):
         raise InputError("`R` must be one or more positive, finite numbers.")
-    land, _ = survey(V, optimum_of(V).gaussian, dynamic(radii[-1]))
+    land, _ = survey(V, optimum_of(V).gaussian, dynamic(radii[-1]), kernel)
     figure, (axes,) = canvas(1, title)
     curves = np.array([_boundary(land, dynamic(radius)) for radius in radii])
     for k, (radius, curve) in enumerate(zip(radii, curves, strict=True)):

@@ -13,6 +13,7 @@ from .._flow.cloud import as_cloud, whiten
 from .._gaussian import Gaussian, as_gaussian
 from .._geometry import energy, unpack
 from .._inputs import all_finite, as_array, dynamic, key_or_default
+from .._kernels import AbstractKernel, as_kernel
 from .._potentials.base import AbstractPotential, as_potential, check_potential
 from .._potentials.levels import level_for
 from .._results import (
@@ -64,7 +65,9 @@ def energy_radius(V: AbstractPotential, *starts: object, throw: bool = True) -> 
 
 
 @eqx.filter_jit
-def survey(V: AbstractPotential, optimum: Gaussian, R: Scalar) -> tuple[Landscape, Scalar]:
+def survey(
+    V: AbstractPotential, optimum: Gaussian, R: Scalar, kernel: AbstractKernel | None = None
+) -> tuple[Landscape, Scalar]:
     """The landscape, under a rule that suits the wide end of K_R too, and that rule's error."""
     widths = jnp.exp(log_scale(jnp.array([0, jnp.sqrt(2 * R)])))
     levels, errors = jax.lax.map(lambda s: level_for(V, optimum.mean, s * optimum.root), widths)
@@ -72,7 +75,7 @@ def survey(V: AbstractPotential, optimum: Gaussian, R: Scalar) -> tuple[Landscap
     if V.num_levels > 1:
         # q* must be the rest point of this very rule.
         optimum = fit(rule, start=optimum, rtol=1e-12, throw=False).gaussian
-    return Landscape(rule, optimum, V.num_levels == 1), errors.max()
+    return Landscape(rule, as_kernel(kernel), optimum, V.num_levels == 1), errors.max()
 
 
 def check_assumptions(
@@ -112,6 +115,7 @@ def stability_constants(
     R: object = 1.0,
     *,
     key: PRNGKeyArray | None = None,
+    kernel: AbstractKernel | None = None,
     alpha: object = None,
     beta: object = None,
     throw: bool = True,
@@ -122,7 +126,8 @@ def stability_constants(
     ∇²V; they default to V's own, or else to a search's estimates. A target that breaks (2.1) is
     refused, with the point where it does. Each supremum comes from a multi-start search, typically
     within 1e-3 and never proven; `key` draws the starts. The dimension is at most 16. The call
-    composes with `jit` and `vmap`, and has no derivative.
+    composes with `jit` and `vmap`, and has no derivative. With a `kernel`, the constants are those
+    of its flow, and its own bound on the mobility replaces (4.12).
 
     >>> found = gs.stability_constants(gs.cosine_example(0.1), 1.0)
     >>> round(float(found.log_S_R), -3), round(float(found.sharp_S_R), 2)
@@ -133,18 +138,20 @@ def stability_constants(
     if throw:
         raise_if_known(check_potential(V), "The potential: ")
     gap, keys = _as_radius(V, R, throw), jax.random.split(key_or_default(key), 6)
-    V, gap = eqxi.nondifferentiable((V, gap), msg="stability_constants has no derivative.")
+    V, gap, kernel = eqxi.nondifferentiable(
+        (V, gap, as_kernel(kernel)), msg="stability_constants has no derivative."
+    )
     best, optimum, curvature = check_assumptions(V, alpha, beta, keys[0], throw)
     sound = require((gap >= 0) & jnp.isfinite(gap), RESULTS.bad_radius)
-    valid = first_failure(curvature.result, best.result, sound)
+    valid = first_failure(curvature.result, best.result, sound, kernel.check())
     radius = jnp.where(succeeded(valid), gap, 0.0)
-    land, error = survey(V, optimum, radius)
+    land, error = survey(V, optimum, radius, kernel)
     valid = first_failure(valid, require(error <= V.tolerance, RESULTS.quadrature_inaccurate))
     if throw:
         raise_if_known(valid)
     (M, log_inverse_a, b), corners = extremes(land, radius, keys[1])
     rho, edge = contraction_radius(land, keys[2])
-    ell, steepest = lipschitz_constant(land, M, jnp.exp(-log_inverse_a), b, keys[3])
+    ell, steepest = lipschitz_constant(land, M, -log_inverse_a, b, keys[3])
     stretch, (worst, time, direction, beyond) = sharp_search(
         land, radius, rho, keys[4], dynamic(False)
     )
@@ -163,6 +170,7 @@ def stability_constants(
         "M_R": jnp.where(M > 1e-149, M, 0 * M),
         "log_a_R": -log_inverse_a,
         "b_R": b,
+        "log_p_R": kernel.log_least_mobility(M, -log_inverse_a, b),
         "rho": rho,
         "ell_R": ell,
         # Dφ₀ is the identity.

@@ -26,7 +26,7 @@ FIGURES = {
     "M_R": ("largest |mean| in K_R", _BELOW),
     "a_R": ("least sd in K_R", _ABOVE),
     "b_R": ("largest sd in K_R", _BELOW),
-    "p_R": ("lower bound (4.12) on the mobility", _ABOVE),
+    "p_R": ("lower bound on the mobility; (4.12) for K1", _ABOVE),
     "lambda_R": ("the proven rate, alpha p_R", _ABOVE),
     "rho": ("radius of the contracting ellipsoid (5.3)", _ABOVE),
     "T_R": ("the paper's time to enter half of it (5.6)", _BELOW),
@@ -74,6 +74,7 @@ class Constants(eqx.Module):
     M_R: Scalar
     log_a_R: Scalar
     b_R: Scalar
+    log_p_R: Scalar
     rho: Scalar
     ell_R: Scalar
     log_sharp_S_R: Scalar
@@ -103,12 +104,6 @@ class Constants(eqx.Module):
     def kappa_R(self) -> Scalar:
         """κ* / 2."""
         return self.kappa_star / 2
-
-    @property
-    def log_p_R(self) -> Scalar:
-        """The logarithm of (4.12)."""
-        divisor = 2 * (1 + self.M_R**2) * jnp.maximum(1, 4 * self.b_R**2)
-        return jnp.minimum(0, jnp.log(4) + 4 * self.log_a_R) - jnp.log(divisor)
 
     @property
     def log_lambda_R(self) -> Scalar:

@@ -7,6 +7,7 @@ from jaxtyping import Array, Float
 
 from .._gaussian import Gaussian
 from .._geometry import State, Vector, velocity
+from .._kernels import AbstractKernel
 from .._linalg import Matrix, spd_root, symmetrise
 from .._operators import Flat, flat_field, flat_gradient, flat_mobility, to_flat
 from .._potentials.base import AbstractPotential
@@ -19,6 +20,7 @@ class Landscape(eqx.Module):
     """A potential under one quadrature rule, with q* = (`mean`, `root`) and H* = D²F(q*)."""
 
     potential: AbstractPotential
+    kernel: AbstractKernel
     exact: bool = eqx.field(static=True)
     mean: Vector
     root: Matrix
@@ -31,8 +33,10 @@ class Landscape(eqx.Module):
     slowest_rate: Scalar
     fastest_rate: Scalar
 
-    def __init__(self, potential: AbstractPotential, optimum: Gaussian, exact: bool):
-        self.potential, self.exact = potential, exact
+    def __init__(
+        self, potential: AbstractPotential, kernel: AbstractKernel, optimum: Gaussian, exact: bool
+    ):
+        self.potential, self.kernel, self.exact = potential, kernel, exact
         self.mean, self.root = optimum.mean, spd_root(optimum.cov)
         self.value = potential.expectations(self.mean, self.root).value
         q = to_flat(self.mean, self.root)
@@ -40,7 +44,7 @@ class Landscape(eqx.Module):
         self.curvatures, axes = jnp.linalg.eigh(self.hessian)
         scales = jnp.sqrt(self.curvatures)[None, :]
         self.metric, self.inverse_metric = (axes * scales) @ axes.T, (axes / scales) @ axes.T
-        mobility = jax.vmap(flat_mobility, (None, 0))(q, jnp.eye(len(q)))
+        mobility = jax.vmap(lambda v: flat_mobility(q, v, kernel))(jnp.eye(len(q)))
         self.kappa = jnp.linalg.eigvalsh(mobility)[0] * self.curvatures[0]
         # Df(q*) = -P*H* is similar to this symmetric matrix.
         rates = jnp.linalg.eigvalsh(self.metric @ mobility @ self.metric)
@@ -57,11 +61,15 @@ class Landscape(eqx.Module):
 
     def velocity(self, state: State) -> State:
         """The flow of Y = [B | μ]."""
-        return velocity(self.potential, state)
+        return velocity(self.potential, self.kernel, state)
 
     def jacobian(self, q: Flat) -> Operator:
         """Df(q)."""
-        return jax.jacfwd(lambda q: flat_field(self.potential, q))(q)
+        return jax.jacfwd(lambda q: flat_field(self.potential, self.kernel, q))(q)
+
+    def singularity(self, sd: Scalar) -> Scalar:
+        """The whole power k for which the kernel's weight grows as sd⁻ᵏ, on an axis that narrow."""
+        return jnp.round(self.kernel.log_weight(sd / jnp.e) - self.kernel.log_weight(sd))
 
     def distance(self, q: Flat) -> Scalar:
         """‖q - q*‖ in the norm of H*."""

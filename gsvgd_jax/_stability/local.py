@@ -41,16 +41,19 @@ def contraction_radius(land: Landscape, key: PRNGKeyArray) -> tuple[Scalar, tupl
 
 @light_jit
 def lipschitz_constant(
-    land: Landscape, M: Scalar, a: Scalar, b: Scalar, key: PRNGKeyArray
+    land: Landscape, M: Scalar, log_a: Scalar, b: Scalar, key: PRNGKeyArray
 ) -> tuple[Scalar, tuple]:
     """ℓ_R, the sup of ‖Df‖ over the box |μ| ≤ M, aI ≤ A ≤ bI, and the moments that attain it."""
     d = land.dim
-    # Df has a limit as A loses rank, and reaches it long before rounding sets in.
-    a = jnp.maximum(a, (1e-7 if land.exact else 1e-4) * b)
+    # As A loses rank, Df grows only as the kernel's weight does, long before rounding sets in.
+    a = jnp.maximum(jnp.exp(log_a), (1e-7 if land.exact else 1e-4) * b)
+    beyond = land.singularity(a) * (jnp.log(a) - log_a)
 
     def size(x: Parameters) -> tuple[Scalar, tuple]:
         mean = M * jnp.sin(x[-1]) * x[:d] / jnp.linalg.norm(x[:d])
-        axes, widths = rotation(x[2 * d : -1]), a + (b - a) * jnp.sin(x[d : 2 * d]) ** 2
+        axes, shares = rotation(x[2 * d : -1]), jnp.sin(x[d : 2 * d]) ** 2
+        # A weight may put a sharp peak at the narrow end.
+        widths = a * (b / a) ** shares if land.kernel.weighted else a + (b - a) * shares
         A = (axes * widths[None, :]) @ axes.T
         return jnp.log(jnp.linalg.svdvals(land.jacobian(to_flat(mean, A)))[0]), (mean, A @ A)
 
@@ -58,4 +61,4 @@ def lipschitz_constant(
     # Most starts lie near the box's outer corners.
     pool = pool.at[:, -1].set(jnp.pi / 2 + pool[:, -1] / 3).at[:, d : 2 * d].add(jnp.pi / 2)
     value, point = maximise(with_gradient(size), pool)
-    return jnp.exp(value), point
+    return jnp.exp(value + beyond), point

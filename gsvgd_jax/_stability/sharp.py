@@ -35,6 +35,7 @@ def narrowest_flowed(land: Landscape) -> float:
 
     A narrower axis does not move the rest, and grows exponentially once they have settled. So each
     further unit adds 1 to log ‖Dφ‖ (Proposition 8.1), and one e-folding of that growth to the time.
+    Under a weight that is singular there, it leaves at once instead, and adds nothing.
     """
     return -20.0 if land.exact else NARROW
 
@@ -74,7 +75,9 @@ def _start(land: Landscape, point: Point, directions: Array) -> tuple[State, Tan
 
 
 def _skipped(land: Landscape, point: Point) -> Scalar:
-    return jnp.maximum(narrowest_flowed(land) - point.log_scales.min(), 0)
+    least = narrowest_flowed(land)
+    exponential = land.singularity(math.exp(least) * jnp.trace(land.root) / land.dim) == 0
+    return exponential * jnp.maximum(least - point.log_scales.min(), 0)
 
 
 def _summit(peak: Float[Array, "3 3"]) -> tuple[Scalar, Scalar]:

@@ -1,7 +1,7 @@
 """A block of replicates, in three compiled stages: draw, flow, measure.
 
 The block and the mean field flow as one system with shared steps. That stage does not depend on
-N, so one compilation serves every size.
+N, unless moments are estimated, so one compilation serves every size.
 """
 
 from typing import NamedTuple
@@ -13,21 +13,22 @@ import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from .._compile import light_jit, tuned_jit
+from .._designs.base import AbstractDesign
 from .._flow.cloud import whiten
 from .._flow.integrate import Outcome, solve_at, solve_path
 from .._flow.path import Path
+from .._flow.system import System
 from .._gaussian import Gaussian
 from .._geometry import pack, unpack
 from .._inputs import dynamic
 from .._linalg import matmul, spd_root
-from .._potentials.base import AbstractPotential
 from .._results import NAMES, RESULTS, blank_unless, code, first_failure, raise_if_known, succeeded
 from .._sup.bounds import Pair
 from .._sup.search import conclude, flow_settings, peak_by_solves, peak_on_line
 from .._wasserstein.engines import Method
 from .._wasserstein.line import slice_edges, slice_moments
-from .draws import draw_cloud, replicate_keys
-from .plan import MOST_STEPS, Plan, on_cpu
+from .draws import replicate_keys
+from .plan import Plan, on_cpu
 
 # The per-replicate variables of a study, in the order in which a block returns them.
 VARIABLES = {
@@ -44,7 +45,8 @@ VARIABLES = {
 
 class _Drawn(NamedTuple):
     state: Float[Array, "d d+1"]
-    shape: Array  # the standardised cloud, or on a line just its coupling K
+    shape: Float[Array, "N d"] | None  # the standardised cloud, if a later stage needs it
+    coupling: Float[Array, "1 1"] | None  # on a line, its K
     mismatch: Float[Array, ""]
     key: PRNGKeyArray
     result: RESULTS
@@ -52,20 +54,28 @@ class _Drawn(NamedTuple):
 
 @tuned_jit
 def _draw(
-    rho0: Gaussian, seed: Int[Array, ""], indices: Int[Array, " K"], count: int, on_line: bool
+    design: AbstractDesign,
+    rho0: Gaussian,
+    seed: Int[Array, ""],
+    indices: Int[Array, " K"],
+    count: int,
+    on_line: bool,
+    estimated: bool,
 ) -> _Drawn:
     moments = slice_moments(slice_edges(count)) if on_line else None
     root = spd_root(rho0.cov)
 
     def one(index: Int[Array, ""]) -> _Drawn:
         keys = replicate_keys(seed, count, index)
-        state, shape, result = whiten(draw_cloud(rho0, count, keys[0]))
+        state, shape, result = whiten(design.place(rho0, count, keys[0]))
         mean, factor = unpack(state)
         spread = spd_root(matmul(factor, factor.T))
         mismatch = jnp.sum((mean - rho0.mean) ** 2) + jnp.sum((spread - root) ** 2)
-        if moments is not None:
-            shape = (shape[:, 0] @ moments).reshape(1, 1)
-        return _Drawn(state, shape, mismatch, keys[1], result)
+        if moments is None:
+            return _Drawn(state, shape, None, mismatch, keys[1], result)
+        line = shape[:, 0] if design.ordered else jnp.sort(shape[:, 0])
+        coupling = (line @ moments).reshape(1, 1)
+        return _Drawn(state, shape if estimated else None, coupling, mismatch, keys[1], result)
 
     # Few enough at once to stay in cache, however large N is.
     together = 1 << ((2**14 if on_cpu() else 2**24) // count).bit_length()
@@ -74,28 +84,30 @@ def _draw(
 
 @tuned_jit
 def _flow(
-    potential: AbstractPotential,
+    system: System,
     rho0: Gaussian,
     states: Float[Array, "K d d+1"],
+    shapes: Float[Array, "K N d"] | None,
     count: Int[Array, ""],
     rtol: Float[Array, ""],
     steps: int,
     on_line: bool,
 ) -> tuple[Path, Outcome, Float[Array, ""]]:
     """The block's path, how its solve went, and the tolerance that it had."""
-    settings = flow_settings(potential, count, rtol, steps, on_line)
+    settings = flow_settings(system.potential, count, rtol, steps, on_line)
+    system = system if shapes is None else system.carrying(shapes, after_mean_field=True)
     start = jnp.concatenate([pack(rho0.mean, rho0.root)[None], states])
-    solved = solve_path(potential, jnp.moveaxis(start, 0, -1), jnp.array(jnp.inf), settings)
+    solved = solve_path(system, jnp.moveaxis(start, 0, -1), jnp.array(jnp.inf), settings)
     return solved[0].path, solved[1], settings.tolerance
 
 
 @light_jit
 def _mean_field_status(
-    potential: AbstractPotential, rho0: Gaussian, count: Int[Array, ""], rtol: Float[Array, ""]
+    system: System, rho0: Gaussian, count: Int[Array, ""], rtol: Float[Array, ""], steps: int
 ) -> RESULTS:
-    settings = flow_settings(potential, count, rtol, MOST_STEPS, on_line=False)
+    settings = flow_settings(system.potential, count, rtol, steps, on_line=False)
     start = pack(rho0.mean, rho0.root)[..., None]
-    return solve_at(potential, start, jnp.array([jnp.inf]), settings)[1].result
+    return solve_at(system, start, jnp.array([jnp.inf]), settings)[1].result
 
 
 @tuned_jit
@@ -114,7 +126,7 @@ def _measure(
         pair = Pair(path.members(0), eqx.tree_at(lambda p: p.knots, path, knots))
         valid = first_failure(drawn.result, outcome.result)
         if method is None:
-            peak = peak_on_line(pair, drawn.shape, rtol)
+            peak = peak_on_line(pair, drawn.coupling, rtol)
         else:
             peak = peak_by_solves(
                 pair,
@@ -140,21 +152,24 @@ def run_block(
     plan: Plan, count: int, indices: np.ndarray, wanted: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """The variables (n, 8) and status codes (n,) of the `wanted` positions in a block."""
-    potential, rho0, seed, rtol = plan[:4]
-    on_line, rtol = plan.on_line(count), dynamic(rtol)
-    drawn = _draw(rho0, dynamic(seed), dynamic(indices), count, on_line)
+    system, rho0, estimated = plan.system, plan.rho0, plan.system.estimator is not None
+    on_line, rtol = plan.on_line(count), dynamic(plan.rtol)
+    drawn = _draw(
+        plan.design, rho0, dynamic(plan.seed), dynamic(indices), count, on_line, estimated
+    )
+    problem = system, rho0, drawn.state, drawn.shape if estimated else None, dynamic(count), rtol
     limits = plan.step_limits(count, len(indices))
     while True:
-        arguments = potential, rho0, drawn.state, dynamic(count), rtol, limits.pop(0), on_line
-        path, outcome, tolerance = _flow(*arguments)
+        path, outcome, tolerance = _flow(*problem, limits.pop(0), on_line)
         status = NAMES[int(code(outcome.result))]
-        if status != "flow_max_steps" or not limits:
+        if status not in ("flow_max_steps", "euler_max_steps") or not limits:
             break
 
     if status != "successful":
         # If the mean field fails there is no study.
+        steps = plan.step_limits(count, 1)[-1]
         raise_if_known(
-            _mean_field_status(potential, rho0, dynamic(count), rtol), "The mean field: "
+            _mean_field_status(system, rho0, dynamic(count), rtol, steps), "The mean field: "
         )
     if status != "successful" and len(indices) > 1:
         # One member must not fail the rest.

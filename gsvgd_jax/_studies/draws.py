@@ -1,10 +1,10 @@
 """The clouds of a study. Each depends only on the seed, N and the replicate's index."""
 
 import jax
-import jax.numpy as jnp
-from jax.scipy.special import ndtri
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
+from .._designs.base import AbstractDesign
+from .._designs.draws import IIDDesign, as_design
 from .._gaussian import Gaussian, as_gaussian
 from .._inputs import as_count
 from .._results import InputError
@@ -23,16 +23,9 @@ def replicate_keys(seed: Int[ArrayLike, ""], count: int, index: Int[ArrayLike, "
     return jax.random.split(jax.random.fold_in(jax.random.fold_in(key, count), index))
 
 
-def draw_cloud(rho0: Gaussian, count: int, key: PRNGKeyArray) -> Float[Array, "N d"]:
-    """`count` independent draws from `rho0`; in one dimension, in increasing order."""
-    if rho0.dim > 1:
-        return rho0.sample(key, count)
-    # Normalised partial sums of exponentials are sorted uniforms, and XLA sorts slowly.
-    sums = jnp.cumsum(-jnp.log(jax.random.uniform(key, (count + 1,), minval=1e-300)))
-    return rho0.from_standard(ndtri(sums[:-1] / sums[-1])[:, None])
-
-
-def replicate_points(rho0: Gaussian, n: int, replicate: int, seed: int = 0) -> Float[Array, "n d"]:
+def replicate_points(
+    rho0: Gaussian, n: int, replicate: int, seed: int = 0, *, design: AbstractDesign | None = None
+) -> Float[Array, "n d"]:
     """The starting cloud, (n, d), of one replicate of a study, to look into it further.
 
     >>> gs.replicate_points(gs.Gaussian([0.0], [[1.0]]), n=8, replicate=3).shape
@@ -40,4 +33,8 @@ def replicate_points(rho0: Gaussian, n: int, replicate: int, seed: int = 0) -> F
     """
     rho0, n = as_gaussian(rho0, "rho0"), as_count(n, "n")
     keys = replicate_keys(as_seed(seed), n, as_count(replicate, "replicate", 0))
-    return draw_cloud(rho0, n, keys[0])
+    return (
+        IIDDesign().place(rho0, n, keys[0])
+        if design is None
+        else as_design(design).draw(rho0, n, keys[0])
+    )

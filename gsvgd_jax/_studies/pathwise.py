@@ -10,15 +10,18 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Int, PyTree
 
 from .._compile import tuned_jit
-from .._flow.cloud import require_enough_points
+from .._designs.base import AbstractDesign
+from .._designs.draws import as_design
 from .._gaussian import Gaussian, as_gaussian
-from .._inputs import as_count
+from .._inputs import as_array, as_count
+from .._kernels import AbstractKernel
 from .._potentials.base import AbstractPotential
+from .._potentials.estimators import AbstractEstimator
 from .._results import RESULTS, InputError, deliver, first_failure_in
 from .._sup.api import Sup, sup_w2_squared
 from .._wasserstein.api import DEFAULT_RTOL
 from .._wasserstein.engines import Method
-from .draws import draw_cloud, replicate_keys
+from .draws import replicate_keys
 
 
 def _over(function: Callable, indices: Int[Array, " K"]) -> PyTree:
@@ -33,15 +36,13 @@ def _replicates(
     count: int,
     indices: Int[Array, "..."],
     seed: Int[Array, ""],
-    rtol: float,
-    method: Method | None,
+    design: AbstractDesign,
+    options: dict,
 ) -> Sup:
     def one(index: Int[Array, ""]) -> Sup:
         draws, nodes = replicate_keys(seed, count, index)
-        points = draw_cloud(rho0, count, draws)
-        return sup_w2_squared(
-            potential, points, rho0, key=nodes, rtol=rtol, method=method, throw=False
-        )
+        points = design.place(rho0, count, draws)
+        return sup_w2_squared(potential, points, rho0, key=nodes, **options, throw=False)
 
     return one(indices) if indices.ndim == 0 else _over(one, indices)
 
@@ -55,22 +56,35 @@ def replicate_sup(
     *,
     rtol: float = DEFAULT_RTOL,
     method: Method | None = None,
+    design: AbstractDesign | None = None,
+    kernel: AbstractKernel | None = None,
+    step_size: object = None,
+    estimator: AbstractEstimator | None = None,
     throw: bool = True,
 ) -> Sup:
     """The sup of one replicate of a study at size `n`, or of a vector of them, as a JAX function.
 
-    The clouds are those of `study` with the same seed. They move with `rho0`, so derivatives with
-    respect to it are pathwise. Only `n`, `rtol` and `method` must be static.
+    The clouds are those of `study` with the same seed and options. They move with `rho0`, so
+    derivatives with respect to it are pathwise. Only `n`, `rtol` and `method` must be static.
 
     >>> V, rho0 = gs.cosine_example(0.1), gs.Gaussian([0.0], [[1.0]])
     >>> gs.replicate_sup(V, rho0, 8, jnp.arange(5)).value.shape
     (5,)
     """
-    require_enough_points(n := as_count(n, "n"), as_gaussian(rho0, "rho0").dim)
+    design = as_design(design)
+    design.require(n := as_count(n, "n"), as_gaussian(rho0, "rho0").dim)
     indices = jnp.asarray(replicate)
     if indices.ndim > 1 or indices.dtype.kind not in "iu":
         raise InputError("`replicate` must be an integer or a vector of integers.")
-    found = _replicates(V, rho0, n, indices, jnp.asarray(seed), rtol, method)
+    step = None if step_size is None else as_array(step_size, "step_size")
+    options = {
+        "rtol": rtol,
+        "method": method,
+        "kernel": kernel,
+        "step_size": step,
+        "estimator": estimator,
+    }
+    found = _replicates(V, rho0, n, indices, jnp.asarray(seed), design, options)
     return deliver(found, first_failure_in(found.result), throw)
 
 
@@ -101,13 +115,12 @@ def expected_sup_gradient(
     n: int,
     replicates: int = 256,
     seed: Int[ArrayLike, ""] = 0,
-    *,
-    rtol: float = DEFAULT_RTOL,
-    method: Method | None = None,
+    **options: object,
 ) -> SupGradient:
     """E sup W₂² at size `n` for `(V, rho0) = model(params)`, and its gradient in `params`.
 
     The gradient and its standard error have the structure of `params`. A failed replicate raises.
+    `options` are those of `replicate_sup`.
 
     >>> def model(s):  # The sup is at t = inf, where it is proportional to s.
     ...     return gs.Quadratic([0.0], [[s]]), gs.Gaussian([0.0], [[1.0]])
@@ -116,10 +129,7 @@ def expected_sup_gradient(
     True
     """
     params = jax.tree.map(lambda x: jnp.asarray(x) if isinstance(x, float) else x, params)
-    indices, options = (
-        jnp.arange(as_count(replicates, "replicates", 2)),
-        {"rtol": rtol, "method": method},
-    )
+    indices = jnp.arange(as_count(replicates, "replicates", 2))
     (values, results), gradients = _gradients(model, params, n, indices, jnp.asarray(seed), options)
     samples = deliver((values, gradients), first_failure_in(results), throw=True)
     means = jax.tree.map(lambda x: x.mean(axis=0), samples)

@@ -7,13 +7,13 @@ from typing import NamedTuple
 import jax
 import psutil
 
+from .._designs.base import AbstractDesign
 from .._flow.integrate import PATH_STEPS
+from .._flow.system import System
 from .._gaussian import Gaussian
 from .._inputs import count_numbers
-from .._potentials.base import AbstractPotential
 from .._wasserstein.engines import Method, choose_method
 
-MOST_STEPS = 8 * PATH_STEPS
 _MOST_STORED = 2**26
 
 
@@ -38,8 +38,9 @@ def memory_per_worker() -> int:
 class Plan(NamedTuple):
     """Everything that a replicate's result depends on, but for its N and its index."""
 
-    potential: AbstractPotential
+    system: System
     rho0: Gaussian
+    design: AbstractDesign
     seed: int
     rtol: float
     method: Method | None
@@ -54,10 +55,14 @@ class Plan(NamedTuple):
 
     @property
     def is_cheap(self) -> bool:
-        """Whether the potential's expectations take next to no time."""
-        return (
-            count_numbers(self.potential) < 256 * self.rho0.dim and self.potential.num_levels == 1
-        )
+        """Whether a flow takes few steps, whose expectations take next to no time."""
+        potential, plain = self.system.potential, self.system.estimator is None
+        small = count_numbers(potential) < 256 * self.rho0.dim and potential.num_levels == 1
+        return small and plain and self.system.step_size is None
+
+    @property
+    def most_steps(self) -> int:
+        return (8 if self.system.step_size is None else 128) * PATH_STEPS
 
     def _footprint(self, count: int) -> int:
         """About the bytes that a replicate needs: its path, its five stages, and its transport."""
@@ -65,7 +70,9 @@ class Plan(NamedTuple):
         path = 4 * 6 * dim * (dim + 1) * self.step_limits(count, 0)[0]
         solves = 0 if on_cpu() else 200 * (dim + 2) * count + 3 * min(count, 600) ** 2
         transport = 0 if self.on_line(count) else solves + dim * count
-        return 8 * (path + 20 * count_numbers(self.potential) + transport)
+        # An estimator takes the potential at many points at once.
+        copies = 20 if self.system.estimator is None else 20 * max(min(count, 2048), dim**2)
+        return 8 * (path + copies * count_numbers(self.system.potential) + transport)
 
     def block_size(self, count: int) -> int:
         """Independent of how many replicates there are: those that share steps round together."""
@@ -84,6 +91,7 @@ class Plan(NamedTuple):
     def step_limits(self, count: int, members: int) -> list[int]:
         """Ever larger limits on a flow's steps. Blank storage outweighs a cheap solve."""
         first = PATH_STEPS if not self.is_cheap else 64 if self.on_line(count) else 128
+        first = first if self.system.step_size is None else 2 * PATH_STEPS
         size = 6 * self.rho0.dim * (self.rho0.dim + 1) * (members + 1)
         longer = [first * 8**k for k in (1, 2)]
-        return [first, *(n for n in longer if n <= MOST_STEPS and n * size <= _MOST_STORED)]
+        return [first, *(n for n in longer if n <= self.most_steps and n * size <= _MOST_STORED)]

@@ -15,7 +15,7 @@ from .._inputs import as_array
 from .._potentials.base import AbstractPotential, as_potential
 from .._results import RESULTS, InputError, first_failure_in, raise_if_known
 from .draws import replicate_points
-from .store import _fingerprint, _same
+from .identity import PLAIN, differences, of_potential
 from .summary import rate
 
 if TYPE_CHECKING:
@@ -120,10 +120,12 @@ def size_and_time_for(
         raise InputError("`data` must be the dataset of a study.")
     dim = int(attrs["dim"])
     rho0 = Gaussian(np.ravel(attrs["start_mean"]), np.reshape(attrs["start_cov"], (dim, dim)))
-    if as_potential(V).dim != dim or not _same(
-        attrs["potential_fingerprint"], _fingerprint(V, rho0)
-    ):
+    if as_potential(V).dim != dim or differences(attrs, attrs | of_potential(V, rho0)):
         raise InputError("`data` is a study of a different potential.")
+    if changed := differences(attrs, attrs | PLAIN):
+        raise InputError(
+            f"This plan rests on the theorem, which does not cover the study's {changed[0]}."
+        )
 
     data, risk = data.sortby("N"), 1 - confidence
     spare = _TRANSIENT if against == "optimum" else 0.0

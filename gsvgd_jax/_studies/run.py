@@ -12,10 +12,14 @@ from typing import TYPE_CHECKING, Any
 import jax.numpy as jnp
 import numpy as np
 
-from .._flow.cloud import require_enough_points
+from .._designs.base import AbstractDesign
+from .._designs.draws import as_design
+from .._flow.system import System, as_system
 from .._gaussian import Gaussian, as_gaussian
 from .._inputs import as_count, as_tolerance
-from .._potentials.base import AbstractPotential, as_potential, check_potential
+from .._kernels import AbstractKernel
+from .._potentials.base import AbstractPotential, check_potential
+from .._potentials.estimators import AbstractEstimator
 from .._results import InputError, raise_if_known
 from .._sup.api import LEAST_RTOL
 from .._wasserstein.api import DEFAULT_RTOL
@@ -24,8 +28,9 @@ from .draws import as_seed
 from .figure import plot_rate
 from .folder import Store, locked
 from .hosts import Team
+from .identity import as_numbers, specification
 from .plan import Plan
-from .store import read_blocks, specification, stored_sweep, write_whole
+from .store import read_blocks, stored_sweep, write_whole
 from .summary import describe_failures, summary_table
 from .sweeps import Sweep, as_sweep
 from .table import NOT_RUN, Table
@@ -50,25 +55,29 @@ def _as_sizes(sizes: Sequence[int], plan: Plan) -> list[int]:
     if len(set(counts)) < len(counts):
         raise InputError(f"`sizes` repeats a value: {counts}.")
     for count in counts:
-        require_enough_points(count, plan.rho0.dim)
+        plan.design.require(count, plan.rho0.dim)
         plan.method_for(count)
     return sorted(counts)
 
 
-def _problem(V: Any, rho0: Any, sweep: Sweep, value: float) -> tuple[AbstractPotential, Gaussian]:
-    """The potential and the start at one value of a sweep, checked."""
-    if sweep.name is not None:
-        varies = [callable(x) and not isinstance(x, AbstractPotential) for x in (V, rho0)]
-        if not any(varies):
-            raise InputError(f"To sweep, give `V` or `rho0` as a function of {sweep.name}.")
-        V, rho0 = (
-            x(jnp.asarray(value)) if f else x for x, f in zip((V, rho0), varies, strict=True)
+def _at(value: float, sweep: Sweep, *given: Any) -> list[Any]:
+    """The arguments at one value of a sweep, where some are functions of it."""
+    if sweep.name is None:
+        return list(given)
+    varies = [callable(x) and not isinstance(x, AbstractPotential | AbstractKernel) for x in given]
+    if not any(varies):
+        raise InputError(
+            f"To sweep, give `V`, `rho0`, `kernel`, `step_size` or `design` as a function of "
+            f"{sweep.name}."
         )
-    potential = as_potential(V)
-    start = as_gaussian(rho0, "rho0", potential.dim)
-    raise_if_known(check_potential(potential), "The potential: ")
+    return [x(jnp.asarray(value)) if f else x for x, f in zip(given, varies, strict=True)]
+
+
+def _checked(system: System, rho0: Any) -> tuple[System, Gaussian]:
+    start = as_gaussian(rho0, "rho0", system.potential.dim)
+    raise_if_known(check_potential(system.potential), "The potential: ")
     raise_if_known(start.check(), "rho0: ")
-    return potential, start
+    return system, start
 
 
 def _require_one_study(root: Path, sweep: Sweep, attrs_at: Callable[[float], dict]) -> None:
@@ -100,10 +109,12 @@ def _tasks(plans: list[Plan], tables: list[Table], team: Team) -> Iterator[Task]
 
 def _digest(plans: list[Plan], attrs: list[dict], table: Table) -> np.ndarray:
     """Two numbers on which the processes of one study agree."""
-    counts = [(plan[2:5], [plan.block_size(size) for size in table.sizes]) for plan in plans]
-    prints = np.nan_to_num([each["potential_fingerprint"] for each in attrs])
+    counts = [(plan.seed, [plan.block_size(size) for size in table.sizes]) for plan in plans]
+    numbers = np.concatenate(list(map(as_numbers, attrs)))
     text = repr((counts, table.sizes, table.status.shape))
-    return np.array([zlib.crc32(text.encode()), np.abs(np.arcsinh(prints)).sum()])
+    return np.array(
+        [zlib.crc32(text.encode()), np.arcsinh(numbers) @ np.sqrt(1 + np.arange(len(numbers)))]
+    )
 
 
 def _fill(
@@ -144,6 +155,10 @@ def study(
     *,
     rtol: float = DEFAULT_RTOL,
     method: Method | None = None,
+    design: AbstractDesign | Callable[[float], AbstractDesign] | None = None,
+    kernel: AbstractKernel | Callable[[float], AbstractKernel] | None = None,
+    step_size: object = None,
+    estimator: AbstractEstimator | None = None,
     sweep: Mapping[str, Sequence[float]] | None = None,
     batch_size: int | None = None,
     progress: bool = False,
@@ -160,9 +175,13 @@ def study(
     A failed replicate is NaN, is counted, and raises a warning. With `out`, results are stored in
     that folder as they come, with the figure under `title`; the same call resumes or extends them.
 
-    `sweep={"name": values}` adds that dimension, with the same random numbers for every value.
-    `V` or `rho0`, or both, is then a function of the value. The study uses every local device, and
-    every process of `jax.distributed`; `batch_size` overrides how many replicates run together.
+    `design` places the particles in another way. `kernel`, `step_size` and `estimator` are those of
+    `sup_w2_squared`.
+
+    `sweep={"name": values}` adds that dimension, with the same random numbers for every value. Any
+    of `V`, `rho0`, `design`, `kernel` and `step_size` is then a function of the value. The study
+    uses every local device, and every process of `jax.distributed`; `batch_size` overrides how many
+    replicates run together.
 
     >>> data = gs.study(gs.cosine_example(0.1), gs.Gaussian([0.0], [[1.0]]), [8, 64], 500)
     >>> data.sup_w2_squared.shape, round(float(data.slope), 1)
@@ -170,7 +189,9 @@ def study(
     """
 
     def plan_at(value: float) -> Plan:
-        return Plan(*_problem(V, rho0, swept, value), seed, rtol, method, batch_size)
+        target, start, placing, moving, step = _at(value, swept, V, rho0, design, kernel, step_size)
+        problem = _checked(as_system(target, moving, estimator, step), start)
+        return Plan(*problem, as_design(placing), seed, rtol, method, batch_size)
 
     team = Team()
     with contextlib.ExitStack() as stack:

@@ -1,72 +1,23 @@
 """A study on disk: a folder of netCDF files, each a finished block of one N."""
 
 import contextlib
-import functools
 import io
 import os
 import uuid
 from collections.abc import Iterator
-from importlib import metadata
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import jax
-import numpy as np
-from jaxtyping import Array, Float
-
-from .._compile import light_jit
-from .._gaussian import Gaussian
-from .._potentials.base import AbstractPotential
 from .._results import InputError
-from .plan import Plan
+from .identity import FORMAT_VERSION, differences
 from .sweeps import NO_SWEEP, Sweep
 from .table import Table
 
 if TYPE_CHECKING:
     import xarray as xr
 
-FORMAT_VERSION = 1
 PARTIAL = ".partial"
 _PATTERN = "N*_*.nc"
-# Blocks belong to one study if they agree on these.
-_IDENTITY = ("dim", "seed", "rtol", "method", "start_mean", "start_cov", "potential_fingerprint")
-
-
-@light_jit
-def _fingerprint(potential: AbstractPotential, rho0: Gaussian) -> Float[Array, " 32"]:
-    """V at fixed points around the start. Unlike a hash, it sees a change to a user's code."""
-    index = np.arange(1.0, 32 * rho0.dim + 1).reshape(32, rho0.dim)
-    points = np.sin(index**2) * np.geomspace(1e-4, 8, 32)[:, None]
-    return jax.lax.map(potential, rho0.from_standard(jax.numpy.asarray(points)))
-
-
-def specification(plan: Plan, title: str | None) -> dict:
-    """The attributes of a study."""
-    return {
-        "format_version": FORMAT_VERSION,
-        "dim": plan.rho0.dim,
-        "seed": plan.seed,
-        "rtol": plan.rtol,
-        "method": plan.method or "default",
-        "start_mean": np.asarray(plan.rho0.mean),
-        "start_cov": np.asarray(plan.rho0.cov).ravel(),
-        "potential": type(plan.potential).__name__,
-        "potential_fingerprint": np.asarray(_fingerprint(plan.potential, plan.rho0)),
-        "title": title or "",
-        "versions": _versions(),
-    }
-
-
-@functools.cache
-def _versions() -> str:
-    return ", ".join(f"{name} {metadata.version(name)}" for name in ("gsvgd_jax", "jax", "diffrax"))
-
-
-def _same(a: object, b: object) -> bool:
-    x, y = np.ravel(np.asarray(a)), np.ravel(np.asarray(b))
-    if x.shape != y.shape or x.dtype.kind != "f":
-        return np.array_equal(x, y)
-    return np.allclose(x, y, rtol=1e-11, atol=0, equal_nan=True)
 
 
 def read_blocks(
@@ -96,7 +47,7 @@ def read_blocks(
                 f"{file} has format version {version}; this release reads {FORMAT_VERSION}."
             )
         expected = block.attrs if expected is None else expected
-        if differing := [key for key in _IDENTITY if not _same(expected[key], block.attrs[key])]:
+        if differing := differences(expected, block.attrs):
             raise InputError(
                 f"{file} belongs to a different study: it differs in {', '.join(differing)}. "
                 "Give each study its own folder."

@@ -9,12 +9,15 @@ from jaxtyping import Array, Int, PRNGKeyArray
 from .._compile import tuned_jit
 from .._control import envelope, frozen, no_derivative, with_derivative
 from .._flow.cloud import as_cloud, whiten
-from .._flow.integrate import PATH_STEPS, solve_path
+from .._flow.integrate import default_steps, solve_path
+from .._flow.system import System, as_system
 from .._gaussian import Gaussian, as_gaussian
 from .._geometry import pack
 from .._inputs import as_count, as_tolerance, dynamic, key_or_default
+from .._kernels import AbstractKernel
 from .._linalg import matmul
 from .._potentials.base import AbstractPotential, as_potential
+from .._potentials.estimators import AbstractEstimator
 from .._results import RESULTS, blank_unless, deliver, first_failure, succeeded
 from .._wasserstein.api import DEFAULT_RTOL
 from .._wasserstein.engines import Method, choose_method
@@ -45,7 +48,7 @@ class Sup(eqx.Module):
 
 
 def _search(
-    potential: AbstractPotential,
+    system: System,
     points: Points,
     rho0: Gaussian,
     key: PRNGKeyArray,
@@ -56,14 +59,15 @@ def _search(
 ) -> Sup:
     count, dim = points.shape
     state, shape, spanning = whiten(points)
-    valid = first_failure(potential.check(), rho0.check(), spanning)
+    valid = first_failure(system.check(), rho0.check(), spanning)
     rtol, on_line = frozen(rtol), dim == 1 and method == "exact"
-    settings = flow_settings(potential, count, rtol, max_steps, on_line)
+    settings = flow_settings(system.potential, count, rtol, max_steps, on_line)
     if sharp:
         # The value is stationary in the time and the cells, but its derivative is not.
         settings = settings._replace(tolerance=jnp.minimum(settings.tolerance, 1e-7))
     start = jnp.stack([pack(rho0.mean, rho0.root), state], axis=-1)
-    replay, outcome = solve_path(potential, start, jnp.array(jnp.inf), settings, probed=sharp)
+    system = system.carrying(shape[None], after_mean_field=True)
+    replay, outcome = solve_path(system, start, jnp.array(jnp.inf), settings, probed=sharp)
 
     aim = (
         jnp.array(1e-10) if sharp and method == "exact" else rtol - frozen(outcome.quadrature_error)
@@ -107,13 +111,17 @@ def sup_w2_squared(
     key: PRNGKeyArray | None = None,
     rtol: float = DEFAULT_RTOL,
     method: Method | None = None,
-    max_steps: int = PATH_STEPS,
+    kernel: AbstractKernel | None = None,
+    step_size: object = None,
+    estimator: AbstractEstimator | None = None,
+    max_steps: int | None = None,
     throw: bool = True,
 ) -> Sup:
     """The sup over t in [0, ∞] of W₂² from the flow of `points` (N, d) to the flow of `rho0`.
 
     On success `.error` ≤ `rtol` × `.value`; it covers the transport, the search over time, the
-    flow and any quadrature. `method` is as for `w2_squared`, and `max_steps` limits the flow.
+    flow and any quadrature. `method` is as for `w2_squared`, and `kernel`, `step_size`, `estimator`
+    and `max_steps` as for `solve_particles`. The mean field always has its exact moments.
 
     >>> V, rho0 = gs.Quadratic([0.0], [[4.0]]), gs.Gaussian([0.0], [[1.0]])
     >>> found = gs.sup_w2_squared(V, [[-1.0], [1.0]], rho0)
@@ -121,6 +129,9 @@ def sup_w2_squared(
     (1.617, inf)
     """
     cloud, rtol, method = as_problem(V, points, rho0, rtol, method)
-    max_steps = as_count(max_steps, "max_steps")
-    found = _sup(V, cloud, rho0, key_or_default(key), dynamic(rtol), method, max_steps)
+    system = as_system(V, kernel, estimator, step_size)
+    max_steps = as_count(
+        default_steps(system, True) if max_steps is None else max_steps, "max_steps"
+    )
+    found = _sup(system, cloud, rho0, key_or_default(key), dynamic(rtol), method, max_steps)
     return deliver(found, found.result, throw)

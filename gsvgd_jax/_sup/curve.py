@@ -15,12 +15,15 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 from .._compile import tuned_jit
 from .._flow.api import as_times, check_times
 from .._flow.cloud import whiten
-from .._flow.integrate import UNSTORED_STEPS, solve_at
+from .._flow.integrate import default_steps, solve_at
+from .._flow.system import System, as_system
 from .._gaussian import Gaussian
 from .._geometry import pack
 from .._inputs import dynamic, key_or_default
+from .._kernels import AbstractKernel
 from .._linalg import Matrix
 from .._potentials.base import AbstractPotential
+from .._potentials.estimators import AbstractEstimator
 from .._results import (
     RESULTS,
     InputError,
@@ -72,7 +75,7 @@ def _least_deficit(whitening: Matrix, ends: Float[Array, "2 d d"], deficits: Arr
 
 @tuned_jit
 def _curve(
-    potential: AbstractPotential,
+    system: System,
     points: Points,
     rho0: Gaussian,
     ts: Series,
@@ -81,16 +84,19 @@ def _curve(
     method: Method,
     to_optimum: bool,
 ) -> Curve:
-    potential, points, rho0, ts = eqxi.nondifferentiable(
-        (potential, points, rho0, ts), msg="w2_curve has no derivative; use w2_squared on a flow."
+    system, points, rho0, ts = eqxi.nondifferentiable(
+        (system, points, rho0, ts), msg="w2_curve has no derivative; use w2_squared on a flow."
     )
     state, shape, spanning = whiten(points)
-    valid = first_failure(potential.check(), rho0.check(), spanning, check_times(ts))
-    settings = flow_settings(potential, len(points), rtol, UNSTORED_STEPS, on_line=False)
+    valid = first_failure(system.check(), rho0.check(), spanning, check_times(ts))
+    steps = default_steps(system, stored=False)
+    settings = flow_settings(system.potential, len(points), rtol, steps, on_line=False)
     times = jnp.where(succeeded(valid), ts, 0.0)
     times = jnp.append(times, jnp.inf) if to_optimum else times
     start = jnp.stack([pack(rho0.mean, rho0.root), state], axis=-1)
-    states, outcome = solve_at(potential, start, times, settings)
+    states, outcome = solve_at(
+        system.carrying(shape[None], after_mean_field=True), start, times, settings
+    )
     clouds = states[: len(ts), ..., 1]
     fields = jnp.broadcast_to(states[-1:, ..., 0], clouds.shape) if to_optimum else states[..., 0]
 
@@ -148,12 +154,16 @@ def w2_curve(
     key: PRNGKeyArray | None = None,
     rtol: float = DEFAULT_RTOL,
     method: Method | None = None,
+    kernel: AbstractKernel | None = None,
+    step_size: object = None,
+    estimator: AbstractEstimator | None = None,
     throw: bool = True,
 ) -> Curve:
     """W₂² from the flow of `points` (N, d) to that of `rho0`: `.value` (T,) at the times `ts`.
 
     With `against="optimum"` the distance is to ρ* instead. Each value is within `rtol`. The number
-    of solves follows how much the covariances change shape, not the number of times.
+    of solves follows how much the covariances change shape, not the number of times. The
+    other options are those of `sup_w2_squared`.
 
     >>> V, rho0 = gs.Quadratic([0.0], [[4.0]]), gs.Gaussian([0.0], [[1.0]])
     >>> gs.w2_curve(V, [[-1.0], [1.0]], rho0, [0.0, jnp.inf]).value.round(3).tolist()
@@ -163,5 +173,5 @@ def w2_curve(
         raise InputError(f'`against` must be "mean_field" or "optimum", not {against!r}.')
     cloud, rtol, method = as_problem(V, points, rho0, rtol, method)
     options = key_or_default(key), dynamic(rtol), method, against == "optimum"
-    found = _curve(V, cloud, rho0, as_times(ts), *options)
+    found = _curve(as_system(V, kernel, estimator, step_size), cloud, rho0, as_times(ts), *options)
     return deliver(found, found.result, throw)

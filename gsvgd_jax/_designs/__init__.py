@@ -1,0 +1,1 @@
+"""Ways to place the starting particles."""
