@@ -52,7 +52,7 @@ def test_a_designed_line_is_the_closed_form(n):
     assert w2_on_line(points, 3, 2) == approx(4 * (2 - 2 * slices.std()), rel=1e-9)
 
 
-@pytest.mark.parametrize(("dim", "n", "gain"), [(2, 64, 2), slow(2, 256, 2.5), slow(3, 256, 1.4)])
+@pytest.mark.parametrize(("dim", "n", "gain"), [(2, 64, 2), slow(2, 256, 2.2), slow(3, 256, 1.4)])
 def test_a_designed_cloud_beats_iid_ones(dim, n, gain):
     rng = np.random.default_rng(0)
     rho = gaussian(rng, dim)

@@ -29,7 +29,9 @@ def definition(name, mean, cov):
 
 
 def gradient_of(V, x):
-    Q, c, a, w, phase = map(np.asarray, (V.precision, V.center, V.amplitudes, V.frequencies, V.phases))
+    Q, c, a, w, phase = map(
+        np.asarray, (V.precision, V.center, V.amplitudes, V.frequencies, V.phases)
+    )
     return (x - c) @ Q - (a * np.sin(x @ w.T + phase)) @ w
 
 
@@ -95,7 +97,9 @@ def hard_problems(count):
 @sizes(1, 4)
 def test_the_bures_wasserstein_flow_has_its_closed_form(size):
     for centre, Q, rho0 in hard_problems(size):
-        flow = gs.solve_moments(gs.Quadratic(centre, Q), rho0, TS, kernel=gs.BuresWassersteinKernel())
+        flow = gs.solve_moments(
+            gs.Quadratic(centre, Q), rho0, TS, kernel=gs.BuresWassersteinKernel()
+        )
         variances, axes = np.linalg.eigh(Q)
         decay = np.exp(-TS[:, None] / variances)
         # Q + E(Σ₀ - Q)E, arranged so that nothing cancels.
@@ -140,7 +144,9 @@ def test_stiff_targets_against_lsoda(name):
 @EACH
 def test_particles_on_raw_features_reach_the_same_optimum(name):
     rng, kernel = np.random.default_rng(3), KERNELS[name][0]
-    x = np.column_stack([np.ones(200), rng.normal(size=(200, 4)) * [0.01, 1, 30, 1000] + [0, 0, 50, 0]])
+    x = np.column_stack(
+        [np.ones(200), rng.normal(size=(200, 4)) * [0.01, 1, 30, 1000] + [0, 0, 50, 0]]
+    )
     V = gs.GLM(x, rng.random(200) < 1 / (1 + np.exp(-x[:, 2])))
     flow = gs.solve_particles(V, rng.normal(size=(9, 5)), [np.inf], kernel=kernel)
     best = gs.fit(V).gaussian
@@ -154,7 +160,9 @@ def test_the_sup_and_the_study_follow_the_literal_particles(name):
     V, rho0, ts = ripples(rng, 2), gaussian(rng, 2), np.linspace(0, 12, 61)
     points = gs.replicate_points(rho0, 5, 1)
     clouds = gs.solve_literal_particles(V, points, ts, **options)
-    np.testing.assert_allclose(gs.solve_particles(V, points, ts, **options).points, clouds, atol=1e-5)
+    np.testing.assert_allclose(
+        gs.solve_particles(V, points, ts, **options).points, clouds, atol=1e-5
+    )
     field = gs.solve_moments(V, rho0, ts, **options)
     laws = map(gs.Gaussian, field.mean, field.cov)
     curve = np.array([gs.w2_squared(c, law).value for c, law in zip(clouds, laws, strict=True)])
@@ -204,7 +212,9 @@ def test_the_constants_bound_a_kernels_flow(name):
 
     def image(q):
         mean, A = gs.from_flat(q)
-        flow = gs.solve_moments(V, gs.Gaussian(mean, A @ A), [found.sharp_time], kernel=kernel, rtol=1e-11)
+        flow = gs.solve_moments(
+            V, gs.Gaussian(mean, A @ A), [found.sharp_time], kernel=kernel, rtol=1e-11
+        )
         return gs.to_flat(flow.mean[0], sqrtm(flow.cov[0]))
 
     mean, cov = found.attained["sharp_S_R"]

@@ -15,7 +15,9 @@ ESTIMATORS = {"gradients": gs.GradientEstimator(), "hessians": gs.HessianEstimat
 
 def velocity(V, x, estimator):
     """(2.5) on a CosineSum, with moments from the points x."""
-    Q, c, a, w, phase = map(np.asarray, (V.precision, V.center, V.amplitudes, V.frequencies, V.phases))
+    Q, c, a, w, phase = map(
+        np.asarray, (V.precision, V.center, V.amplitudes, V.frequencies, V.phases)
+    )
     g, centred = (x - c) @ Q - (a * np.sin(x @ w.T + phase)) @ w, x - x.mean(axis=0)
     hessian = Q - (w.T * (a * np.cos(x @ w.T + phase)).mean(axis=0)) @ w
     pull = g.T @ centred if estimator == "gradients" else hessian @ centred.T @ centred

@@ -200,6 +200,17 @@ def test_a_sweep_is_its_studies_on_common_draws_with_no_new_compilation(tmp_path
         gs.study(*EXAMPLE, [8], 5, out=tmp_path)
 
 
+@pytest.mark.slow
+def test_a_sweep_over_a_closure_compiles_once(caplog):
+    def target(s):
+        return gs.FunctionPotential(lambda x: s * x @ x / 2, 1)
+
+    with jax.log_compiles():
+        data = gs.study(target, standard(1), [4], 5, sweep={"s": [0.5, 2.0, 3.0]}, batch_size=8)
+    assert 1 <= caplog.text.count("Compiling jit(_flow)") <= 2  # Each thread may meet it first.
+    np.testing.assert_allclose(data.final_w2_squared * data.s, data.shape_error, rtol=1e-3)
+
+
 @pytest.mark.parametrize(
     ("sweep", "message"),
     [

@@ -23,7 +23,7 @@ from .._wasserstein.problem import Goal
 from .base import AbstractDesign, Points, standard_law, standardise
 from .sobol import SobolDesign
 
-STEPS = 64
+STEPS = 32
 _MOMENTUM = 0.8
 # The last steps take no momentum and finer cells, so that the cloud comes to rest.
 _SETTLING = 4

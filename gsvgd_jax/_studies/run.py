@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import jax.numpy as jnp
 import numpy as np
 
 from .._designs.base import AbstractDesign
@@ -58,19 +57,6 @@ def _as_sizes(sizes: Sequence[int], plan: Plan) -> list[int]:
         plan.design.require(count, plan.rho0.dim)
         plan.method_for(count)
     return sorted(counts)
-
-
-def _at(value: float, sweep: Sweep, *given: Any) -> list[Any]:
-    """The arguments at one value of a sweep, where some are functions of it."""
-    if sweep.name is None:
-        return list(given)
-    varies = [callable(x) and not isinstance(x, AbstractPotential | AbstractKernel) for x in given]
-    if not any(varies):
-        raise InputError(
-            f"To sweep, give `V`, `rho0`, `kernel`, `step_size` or `design` as a function of "
-            f"{sweep.name}."
-        )
-    return [x(jnp.asarray(value)) if f else x for x, f in zip(given, varies, strict=True)]
 
 
 def _checked(system: System, rho0: Any) -> tuple[System, Gaussian]:
@@ -189,7 +175,7 @@ def study(
     """
 
     def plan_at(value: float) -> Plan:
-        target, start, placing, moving, step = _at(value, swept, V, rho0, design, kernel, step_size)
+        target, start, placing, moving, step = arguments_at(value)
         problem = _checked(as_system(target, moving, estimator, step), start)
         return Plan(*problem, as_design(placing), seed, rtol, method, batch_size)
 
@@ -202,6 +188,7 @@ def study(
             and (batch_size := as_count(batch_size, "batch_size")) > MAX_BATCH
         ):
             raise InputError(f"`batch_size` is limited to {MAX_BATCH:,}, but it is {batch_size:,}.")
+        arguments_at = swept.bind(V, rho0, design, kernel, step_size)
         plans = list(map(plan_at, swept.values))
         if len({plan.rho0.dim for plan in plans}) > 1:
             raise InputError(f"The dimension must not change with {swept.name}.")

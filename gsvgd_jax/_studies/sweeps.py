@@ -1,13 +1,19 @@
 """A sweep: one study for each value of a parameter, along a further dimension of the dataset."""
 
+import contextlib
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+import equinox as eqx
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 from .._inputs import as_array
+from .._kernels import AbstractKernel
+from .._potentials.base import AbstractPotential
 from .._results import InputError
 from .summary import with_summary
 from .table import Table
@@ -16,11 +22,44 @@ if TYPE_CHECKING:
     import xarray as xr
 
 
+def _with_one_structure(function: Callable, first: float) -> Callable:
+    """`function`, or if each of its results is new code, such as a closure, its traced form.
+
+    There the value is data, so that no value needs its own compilation.
+    """
+    one, other = (jax.tree.structure(function(jnp.asarray(first))) for _ in range(2))
+    if one != other:
+        # A function that reads its value in Python has to stay as it is.
+        with contextlib.suppress(TypeError, InputError):
+            traced = eqx.filter_jit(lambda value: function(value))
+            traced(jnp.asarray(first))
+            return traced
+    return function
+
+
 class Sweep(NamedTuple):
     """The parameter's name and its increasing values. A plain study has no name, and one value."""
 
     name: str | None
     values: list[float]
+
+    def bind(self, *given: Any) -> Callable[[float], list]:
+        """From a value to the arguments `given`, of which some are functions of it."""
+        if self.name is None:
+            return lambda _: list(given)
+        varying = {
+            k: _with_one_structure(x, self.values[0])
+            for k, x in enumerate(given)
+            if callable(x) and not isinstance(x, AbstractPotential | AbstractKernel)
+        }
+        if not varying:
+            raise InputError(
+                "To sweep, give `V`, `rho0`, `design`, `kernel` or `step_size` as a function of "
+                f"{self.name}."
+            )
+        return lambda value: [
+            varying[k](jnp.asarray(value)) if k in varying else x for k, x in enumerate(given)
+        ]
 
     def folders(self, root: Path) -> list[Path]:
         """Where each value's study is stored."""

@@ -28,12 +28,18 @@ class Results(NamedTuple):
     status: np.ndarray
 
 
+def _as_run(indices: np.ndarray) -> np.ndarray | slice:
+    """Consecutive indices as a slice, which needs no copy."""
+    consecutive = len(indices) > 0 and (np.diff(indices) == 1).all()
+    return slice(indices[0], indices[-1] + 1) if consecutive else indices
+
+
 class Table:
-    """`values` (sizes, replicates, variables) and `status` (sizes, replicates)."""
+    """`values` (variables, sizes, replicates) and `status` (sizes, replicates)."""
 
     def __init__(self, sizes: Sequence[int], replicates: int):
         self.sizes = list(sizes)
-        self.values = np.full((len(sizes), replicates, len(VARIABLES)), np.nan)
+        self.values = np.full((len(VARIABLES), len(sizes), replicates), np.nan)
         self.status = np.full((len(sizes), replicates), NOT_RUN, np.int8)
 
     def record(
@@ -41,13 +47,15 @@ class Table:
     ) -> None:
         """Enter the results of some replicates."""
         row = self.sizes.index(size)
-        self.values[row, indices], self.status[row, indices] = values, status
+        columns = _as_run(indices)
+        self.values[:, row][:, columns], self.status[row, columns] = values.T, status
 
     def finished(self, part: int) -> list[Results]:
         """Every result that has been entered."""
+        rows = zip(self.sizes, self.values.transpose(1, 2, 0), self.status, strict=True)
         return [
             Results(part, size, ran := np.flatnonzero(status != NOT_RUN), values[ran], status[ran])
-            for size, values, status in zip(self.sizes, self.values, self.status, strict=True)
+            for size, values, status in rows
         ]
 
     def absorb(self, block: "xr.Dataset") -> None:
@@ -70,10 +78,10 @@ class Table:
         import xarray as xr
 
         rows = slice(None) if size is None else slice(row := self.sizes.index(size), row + 1)
-        columns = slice(None) if indices is None else indices
+        columns = slice(None) if indices is None else _as_run(indices)
         dims = ("N", "replicate")
         variables: dict = {
-            name: (dims, self.values[rows, columns, k], {"long_name": meaning})
+            name: (dims, self.values[k, rows, columns], {"long_name": meaning})
             for k, (name, meaning) in enumerate(VARIABLES.items())
         }
         flags = {

@@ -38,8 +38,7 @@ def _blas() -> threadpoolctl.ThreadpoolController:
 def compute(plans: list[Plan], tasks: Iterable[Task]) -> Generator[list[Results]]:
     """The results of `tasks` as they finish; an empty list now and then while none does.
 
-    Flows adapt their steps, so devices that shared a sharded solve would wait for each other at
-    every step. Each takes whole blocks instead.
+    Each device takes whole blocks. Their costs differ, and a sharded call waits for its slowest.
     """
     x64, devices = jax.config.read("jax_enable_x64"), jax.local_devices()
 

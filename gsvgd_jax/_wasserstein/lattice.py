@@ -11,12 +11,13 @@ import functools
 import math
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Float, Int, PRNGKeyArray
-from scipy import fft
+from jaxtyping import Array, Float, Int
+from scipy import fft, special
+
+from .._control import if_any
 
 CHUNK = 256
 
@@ -77,6 +78,31 @@ def _generator(prime: int, dim: int, side: int) -> np.ndarray:
     return x[chosen]
 
 
+def _wrapped(x: Float[Array, "*s"]) -> Int[Array, "*s"]:
+    """x mod 1, in units of 2⁻³², so that sums wrap by themselves."""
+    # Adding 1.5 × 2²⁰ leaves those 32 bits lowest. XLA's own conversion does not vectorise.
+    return lax.bitcast_convert_type(x - jnp.floor(x) + 1.5 * 2**20, jnp.int64).astype(jnp.int32)
+
+
+@functools.cache
+def _quantile_polynomial() -> np.ndarray:
+    """Φ⁻¹((1 + u) / 2) / u, to 1e-7, in t = 0.6 √(2 - log(1 - u²)) - 1.7."""
+
+    def ratio(t: np.ndarray) -> np.ndarray:
+        u = np.sqrt(-np.expm1(2 - ((t + 1.7) / 0.6) ** 2))
+        return math.sqrt(2) * special.erfinv(u) / u
+
+    fitted = np.polynomial.Chebyshev.interpolate(ratio, 13, (0.6 * 2**0.5 - 1.7, 0.8))
+    return fitted.convert(kind=np.polynomial.Polynomial).coef[::-1].astype(np.float32)
+
+
+def _normal_quantile(x: Int[Array, "*s"]) -> Float[Array, "*s"]:
+    """Φ⁻¹(½ + x / 2³²) in float32, which reaches 5.3 sd. It is twice as fast as XLA's erf⁻¹."""
+    u = x.astype(jnp.float32) * ((1 - 2.0**-23) / 2**31)
+    t = 0.6 * jnp.sqrt(2 - jnp.log((1 - u) * (1 + u))) - 1.7
+    return u * functools.reduce(lambda total, c: total * t + c, _quantile_polynomial())
+
+
 class Lattice(NamedTuple):
     """One rule under several independent shifts. Past the largest rule, it repeats under more."""
 
@@ -84,43 +110,35 @@ class Lattice(NamedTuple):
     period: Int[Array, ""]
     size: Int[Array, ""]
     generator: Float[Array, " d"]
-    offsets: Float[Array, "d side"]
-    shifts: Float[Array, "2 d groups"]
+    lap: Float[Array, " d"]  # the further shift of each repeat
+    first: Int[Array, "d side m"]  # the first chunk, in units of 2⁻³²
+
+    @property
+    def groups(self) -> int:
+        return self.first[0].size * self.first.shape[1] // CHUNK
 
     def chunk(
         self, index: Int[Array, ""], sd: float = 1.0
     ) -> tuple[Float[Array, "d side m"], Array]:
         """In float32, the sides of each group's squares in turn, and which are not padding."""
-        dim, side = self.offsets.shape
-        squares = CHUNK // side**2
-        lap, k = lax.div(index, self.period), lax.rem(index, self.period) * squares
-        k = (k + jnp.arange(squares)).astype(float)
-        shift = self.shifts[0] + lap.astype(float) * self.shifts[1]
-        x = shift[:, :, None] + self.generator[:, None, None] * k[None, None, :]
-        x = x.reshape(dim, 1, -1) + self.offsets[:, :, None]
-        # erf⁻¹ is six times cheaper in float32, which reaches 5.3 sd.
-        uniform = (2 * (x - jnp.floor(x)) - 1).astype(jnp.float32) * (1 - 2.0**-23)
-        points = sd * math.sqrt(2) * lax.erf_inv(uniform)
-        return points, jnp.tile(k < self.size.astype(float), shift.shape[1])
+        squares = self.first.shape[2] // self.groups
+        laps, k = lax.div(index, self.period), lax.rem(index, self.period) * squares
+        moved = self.first + _wrapped(laps * self.lap + k * self.generator)[:, None, None]
+        real = k + jnp.arange(squares) < self.size
+        return sd * _normal_quantile(moved), jnp.tile(real, self.groups)
+
+    def first_chunk(self, sd: float) -> tuple[Float[Array, "d side m"], Array]:
+        """Within a branch: XLA would fuse it with the making of the rule, and vectorise neither."""
+        blank = jnp.zeros(self.first.shape, jnp.float32), jnp.zeros(self.first.shape[2], bool)
+        return if_any(self.chunks > 0, lambda: self.chunk(jnp.zeros((), int), sd), lambda: blank)
 
 
-def square_points(sides: Float[Array, "d side m"]) -> Float[Array, "d side²m"]:
-    """Every point of the squares: its even axes from one place on a side, its odd from another."""
-    dim, side, _ = sides.shape
-    if side == 1:
-        return sides[:, 0]
-    even = (np.arange(dim) % 2 == 0)[:, None, None, None]
-    return jnp.where(even, sides[:, :, None], sides[:, None]).reshape(dim, -1)
+def lattice(least: Int[Array, ""] | int, shifts: Float[Array, "d 1+groups"], side: int) -> Lattice:
+    """The smallest rule of at least `least` chunks, of 1, 2, ..., 8, 10, 12, ...
 
-
-def draw_shifts(key: PRNGKeyArray, dim: int, groups: int) -> Float[Array, "2 d groups"]:
-    """Independent shifts of a lattice."""
-    return jax.random.uniform(key, (2, dim, groups))
-
-
-def lattice(least: Int[Array, ""] | int, shifts: Float[Array, "2 d groups"], side: int) -> Lattice:
-    """The smallest rule of at least `least` chunks, of 1, 2, ..., 8, 10, 12, ..."""
-    dim = shifts.shape[1]
+    The first of the uniform `shifts` is that between repeats.
+    """
+    dim = len(shifts)
     counts = np.unique([m << k for m in range(1, 8) for k in range(8 if dim <= 12 else 5)])
     if isinstance(least, int):
         counts = counts[None, np.sum(counts[:-1] < least)]
@@ -128,5 +146,7 @@ def lattice(least: Int[Array, ""] | int, shifts: Float[Array, "2 d groups"], sid
     generators = np.array([_generator(prime, dim, side) for prime in primes])
     level = jnp.sum(counts[:-1] < least)
     period, size, generator = (jnp.asarray(x)[level] for x in (counts, primes, generators))
-    offsets = jnp.asarray(_offsets(dim, side))
-    return Lattice(-(-least // period) * period, period, size, generator, offsets, shifts)
+    strides = generator[:, None, None] * np.arange(CHUNK // side**2)[None, None, :]
+    places = (strides + _offsets(dim, side)[:, :, None])[:, :, None, :] + shifts[:, None, 1:, None]
+    first = _wrapped(places).reshape(dim, side, -1)
+    return Lattice(-(-least // period) * period, period, size, generator, shifts[:, 0], first)

@@ -12,35 +12,54 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from .._linalg import sum_rows
 from .laplacian import Faces
 from .lattice import CHUNK, lattice
 from .line import normal_density
-from .problem import PerSite, Scalar
-from .search import Owners, PerSample, Samples, largest, locate, project, smallest_in_rows
+from .problem import PerSite, Points, Scalar
+from .search import (
+    SINGLE_ERROR,
+    Owners,
+    PerSample,
+    Samples,
+    in_precision,
+    largest,
+    locate,
+    project,
+    smallest_in_rows,
+)
 from .sites import Sites
 
 _CHORDS_PER_SITE = 16
 _GROUPS = 8
 
 
-def _exits(sites: Sites, psi: PerSite, z: Samples, u: Samples) -> tuple[Faces, PerSample, Owners]:
-    """The two faces on each line z + tu, scaled as one sample; and z's score and cell."""
-    y, dim = sites.y, len(z)
+def _overtakers(y: Points, psi: PerSite, z: Samples, u: Samples) -> list[tuple[PerSample, Owners]]:
+    """z's score and cell; then ahead and behind on z + tu, the first new cell and 1 / |t| there."""
     best, owner = locate(y, psi, z)
     own = y[owner].T
-    score, slope = sum_rows(own * z) - psi[owner] + 1e-12, sum_rows(own * u)
+    # Rounding must not let the owner overtake itself.
+    slack = 1e-12 if y.dtype == jnp.float64 else SINGLE_ERROR
+    score, slope = sum_rows(own * z) - psi[owner] + slack, sum_rows(own * u)
 
     def nearness(y: Array, psi: Array) -> tuple[Array, Array]:
-        # The reciprocal of the t at which each site overtakes the owner.
         gain, lead = project(y, u) - slope[None, :], score[None, :] + psi - project(y, z)
         rate = gain.astype(jnp.float32) / (abs(lead).astype(jnp.float32) + 1e-20)
         return rate, -rate
 
-    (ahead, front), (behind, back) = largest(nearness, y, psi)
-    ts = jnp.stack([1 / jnp.maximum(ahead, 1e-2), -1 / jnp.maximum(behind, 1e-2)]).astype(float)
+    return [(best, owner), *largest(nearness, y, psi)]
+
+
+def _exits(
+    sites: Sites, psi: PerSite, z: Samples, u: Samples, double: Bool[Array, ""]
+) -> tuple[Faces, PerSample, Owners]:
+    """The two faces on each line z + tu, scaled as one sample; and z's score and cell."""
+    y, dim = sites.y, len(z)
+    (best, owner), (ahead, front), (behind, back) = in_precision(double, _overtakers, y, psi, z, u)
+    own = y[owner].T
+    ts = jnp.stack([1 / jnp.maximum(ahead, 1e-2), -1 / jnp.maximum(behind, 1e-2)])
     along = ts + sum_rows(z * u)[None, :]
     cdf = lax.erf(along / math.sqrt(2)) / 2
     mean_cosine = math.exp(math.lgamma(dim / 2) - math.lgamma((dim + 1) / 2)) / math.sqrt(math.pi)
@@ -74,7 +93,11 @@ def _lifelines(
 
 
 def estimate_faces(
-    sites: Sites, psi: PerSite, masses: PerSite, shifts: Float[Array, "2 d 1"]
+    sites: Sites,
+    psi: PerSite,
+    masses: PerSite,
+    shifts: Float[Array, "d 2"],
+    double: Bool[Array, ""],
 ) -> tuple[Faces, Scalar]:
     """The faces of the cells of ψ, and what the starved cells may add to the objective's gap.
 
@@ -86,12 +109,17 @@ def estimate_faces(
     together = min(chunks, 4)
     chunks = -(-chunks // together) * together
     rule = lattice(chunks, shifts, side=1)
-    z = lax.map(lambda index: rule.chunk(index)[0][:, 0], jnp.arange(chunks)).astype(float)
+
+    def next_chunk(points: Array, index: Int[Array, ""]) -> tuple[Array, Array]:
+        # Written straight into the stack, the points would not be vectorised.
+        return rule.chunk(index + 1)[0], points
+
+    z = lax.scan(next_chunk, rule.chunk(jnp.zeros((), int))[0], jnp.arange(chunks))[1].astype(float)
     z = z.reshape(-1, together, dim, CHUNK).swapaxes(1, 2).reshape(-1, dim, together * CHUNK)
     u = np.random.default_rng(0).normal(size=z.shape[1:])
     u = jnp.asarray(u / np.linalg.norm(u, axis=0))
 
-    faces, best, owner = lax.map(lambda z: _exits(sites, psi, z, u), z)
+    faces, best, owner = lax.map(lambda z: _exits(sites, psi, z, u, double), z)
     i, j, conductance, moment = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), faces)
     # A chord stands for its share of its own cell's mass, which is known better than its count.
     # The mass is taken part of the way to its target, as the faces will grow or shrink with it.

@@ -15,64 +15,23 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from .._control import select
-from .._linalg import sum_rows
 from .._results import RESULTS, first_failure, require
 from .laplacian import blocks_of, solve_laplacian
-from .lattice import CHUNK, Lattice, draw_shifts, lattice, square_points
+from .lattice import CHUNK, lattice
 from .problem import Goal, Matching, PerSite, Points, Scalar
 from .rays import estimate_faces
-from .search import locate, locate_in_squares
+from .search import SINGLE_ERROR
 from .sites import Sites
+from .sweep import sweep
 
 _POINTS_PER_SITE = 32
 # For each number of groups: Student's t for 99%, and a little for stopping on a lucky pass.
 _COVERAGE = {8: 4.0, 16: 3.25}
 # How far the gap may be off, given that H is estimated and the objective is not quadratic.
 _MODEL_ERROR = 0.35
-_MAX_STEPS = 150
+# A solve that is slow to converge may have cells too thin for float32.
+_SINGLE_STEPS, _MAX_STEPS = 8, 150
 _MAX_SCORES = 2.0**39
-
-
-class _Pass(NamedTuple):
-    objectives: Float[Array, " groups"]
-    masses: Float[Array, "groups N"]
-    moments: Points
-
-
-def _sweep(sites: Sites, psi: PerSite, curvature: Float[Array, " d"], rule: Lattice) -> _Pass:
-    """One pass over the rule, under each of its shifts."""
-    count, dim = sites.y.shape
-    side, groups = rule.offsets.shape[1], rule.shifts.shape[2]
-    group = jnp.tile(jnp.repeat(jnp.arange(groups, dtype=jnp.int32), CHUNK // side**2), side**2)
-    # Sampling wider and weighting makes the integrand periodic, as a lattice wants. In many
-    # dimensions the weights would cost more than that gains.
-    width = 1 + 0.35 * min(1, (5 / dim) ** 2)
-
-    def add(index: Int[Array, ""], carry: tuple) -> tuple:
-        # Points come from the carry, or XLA would make them again inside each of their uses.
-        (single, real), totals, masses, moments = carry
-        sides = single.astype(float)
-        z = square_points(sides)
-        best, owner = (
-            locate(sites.y, psi, z) if side == 1 else locate_in_squares(sites.y, psi, sides)
-        )
-        weight = jnp.exp((width**-2 - 1) * sum_rows(z**2) / 2) * jnp.tile(real, side**2)
-        # The maximum is close to a quadratic, whose mean is known.
-        residual = best - sum_rows(curvature[:, None] * (z**2 - 1)) / 2
-        return (
-            rule.chunk(index + 1, width),
-            totals + weight * residual,
-            masses.at[group * count + owner].add(weight),
-            moments.at[owner].add((weight[None, :] * z).T),
-        )
-
-    blank = jnp.zeros(len(group)), jnp.zeros(groups * count), jnp.zeros((count, dim))
-    start = rule.chunk(jnp.zeros((), int), width), *blank
-    _, totals, masses, moments = lax.fori_loop(0, rule.chunks, add, start)
-    masses = masses.reshape(groups, count)
-    weights = masses.sum(axis=1)
-    objectives = totals.reshape(side**2, groups, -1).sum(axis=(0, 2)) / weights
-    return _Pass(objectives, masses / weights[:, None], moments / weights.sum())
 
 
 class _Estimate(NamedTuple):
@@ -135,10 +94,13 @@ def match_by_sampling(
     def attempt(carry: tuple[_Iterate, Scalar, Int[Array, ""]]) -> tuple:
         at, length, steps = carry
         psi = sites.normalise(at.psi + length * at.step)
-        shifts = draw_shifts(jax.random.fold_in(key, steps), dim, groups + 1)
-        rule = lattice(jnp.round(at.chunks).astype(int), shifts[..., 1:], side)
-        objectives, masses, moments = _sweep(sites, psi, at.curvature, rule)
-        faces, doubt = estimate_faces(sites, psi, masses.mean(axis=0), shifts[..., :1])
+        shifts = jax.random.uniform(jax.random.fold_in(key, steps), (dim, groups + 2))
+        rule = lattice(jnp.round(at.chunks).astype(int), shifts[:, 1:], side)
+        # Before the first pass, the quadratic gives a guess at h.
+        likely = jnp.where(at.estimate.weight > 0, at.estimate.h, at.curvature.sum())
+        double = (goal.budget(likely) < 4 * SINGLE_ERROR) | (steps >= _SINGLE_STEPS)
+        objectives, masses, moments = sweep(sites, psi, at.curvature, rule, double)
+        faces, doubt = estimate_faces(sites, psi, masses.mean(axis=0), shifts[:, :2], double)
 
         excess = masses - sites.weights[None, :]
         halves = excess.reshape(2, -1, count).mean(axis=1).T
@@ -149,7 +111,7 @@ def match_by_sampling(
         jitter = jnp.maximum(halves.mean(axis=1) @ step / 2 - gap, 1e-300)
         noise = jnp.std(objectives - excess @ step, ddof=1) / math.sqrt(groups)
         margin = _COVERAGE[groups] * noise
-        bias = _MODEL_ERROR * (abs(gap) + jitter / 2) + doubt / 2
+        bias = _MODEL_ERROR * (abs(gap) + jitter / 2) + doubt / 2 + ~double * SINGLE_ERROR
         chunks = rule.chunks.astype(float)
         estimate = _Estimate(objectives.mean() - gap, margin, bias, chunks ** (2 * order))
         moments = moments + faces.moment_change(step)

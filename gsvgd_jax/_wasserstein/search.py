@@ -1,24 +1,35 @@
 """The largest of N scores at each of many points: the inner loop of the sampled engine.
 
 XLA's argmax runs forty times slower than this. Positive floats order as their bits do, so a site's
-index can ride in the lowest bits of its score, and one integer maximum finds both.
+place in its block can ride in the lowest bits of its score, and one integer maximum finds both.
+
+Scores are float32 wherever the tolerance allows, which is several times faster.
 """
 
 from collections.abc import Callable
+from functools import reduce
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
+from .._control import if_any
 from .problem import ABSENT, PerSite, Points
 
+T = TypeVar("T")
 Samples = Float[Array, "d m"]
 PerSample = Float[Array, " m"]
 Owners = Int[Array, " m"]
 
+# What float32 can cost h, by taking near ties for ties, where the sites have unit size.
+SINGLE_ERROR = 3e-6
 # Up to this dimension, unrolled sums on a few sites at a time beat a matrix product.
 _UNROLLED = 12
+# One kernel takes _WIDTH sites. A larger block would hide more of a score behind its tag.
+_WIDTH, _BLOCK = 8, 64
 
 
 def _as_float(bits: Int[Array, "*s"]) -> Float[Array, "*s"]:
@@ -33,9 +44,9 @@ def _mask(count: int) -> int:
     return (1 << (count - 1).bit_length()) - 1
 
 
-def _tagged(score: Float[Array, "*s"], index: Int[Array, "*s"], count: int) -> Int[Array, "*s"]:
+def _tagged(score: Float[Array, "*s"], index: Int[Array, "*s"] | int, count: int) -> Array:
     bits = _as_bits(score)
-    return (bits & ~_mask(count)) | index.astype(bits.dtype)
+    return (bits & ~_mask(count)) | jnp.asarray(index).astype(bits.dtype)
 
 
 def smallest_in_rows(scores: Float[Array, "k m"]) -> tuple[Float[Array, " k"], Int[Array, " k"]]:
@@ -46,25 +57,70 @@ def smallest_in_rows(scores: Float[Array, "k m"]) -> tuple[Float[Array, " k"], I
     return least, _as_bits(least) & _mask(count)
 
 
-def project(y: Float[Array, "n d"], z: Samples) -> Float[Array, "n m"]:
+def project(y: Float[Array, "n d"], z: Float[Array, "d *m"]) -> Float[Array, "n *m"]:
     """y @ z."""
     if len(z) > _UNROLLED:
-        return y @ z
-    return sum((y[:, k, None] * z[None, k] for k in range(1, len(z))), y[:, :1] * z[:1])
+        return jnp.tensordot(y, z, 1, precision="highest")
+    shape = len(y), *z.shape[1:]
+    terms = [lax.broadcast_in_dim(y[:, k], shape, (0,)) * z[k : k + 1] for k in range(len(z))]
+    return reduce(jnp.add, terms)
 
 
-def _untagged(tags: Int[Array, " m"], total: int, count: int) -> tuple[PerSample, Owners]:
-    return _as_float(tags), jnp.minimum(tags & _mask(total), count - 1).astype(jnp.int32)
+def _row(x: Array, index: Int[Array, ""]) -> Array:
+    return lax.dynamic_slice_in_dim(x, index, 1, allow_negative_indices=False)
 
 
-def _blocks(y: Points, psi: PerSite, width: int) -> tuple[Array, Array, Array]:
-    """The sites, their ψ and their indices, `width` at a time."""
-    padding = (0, -len(y) % width)
-    return (
-        jnp.pad(y, (padding, (0, 0))).reshape(-1, width, y.shape[1]),
-        jnp.pad(psi, padding, constant_values=ABSENT).reshape(-1, width, 1),
-        jnp.arange(len(y) + padding[1]).reshape(-1, width, 1),
-    )
+def in_precision(double: Bool[Array, ""], search: Callable[..., T], *arrays: Array) -> T:
+    """`search(*arrays)` in float64 or in float32, with its floats returned in float64."""
+
+    def run(dtype: str) -> T:
+        found = search(*(x.astype(dtype) for x in arrays))
+        return jax.tree.map(lambda x: x.astype(float) if x.dtype.kind == "f" else x, found)
+
+    return if_any(double, lambda: run("float64"), lambda: run("float32"))
+
+
+def _largest(
+    prepare: Callable[[Array, Array], tuple], scores: Callable[..., tuple], y: Points, psi: PerSite
+) -> list[tuple[PerSample, Owners]]:
+    """For each array of `scores(*parts)`: its positive maximum over sites, and where.
+
+    `prepare(y, ψ)` gives the parts of a block of sites, along their first axis, and `scores` sees
+    one site's. The inner loop makes XLA store those parts, and not make them again for each score.
+    """
+    count = len(y)
+    blocks = -(-count // _BLOCK)
+    rounds = -(-count // (blocks * _WIDTH))
+    size, padding = rounds * _WIDTH, (0, blocks * rounds * _WIDTH - count)
+    y = jnp.pad(y, (padding, (0, 0))).reshape(blocks, size, -1)
+    psi = jnp.pad(psi, padding, constant_values=ABSENT).reshape(blocks, size, 1)
+    shapes = jax.eval_shape(lambda *b: scores(*(x[:1] for x in prepare(*b))), y[0], psi[0])
+    lowest = [_as_bits(jnp.full(shape.shape, -0.0, shape.dtype)) for shape in shapes]
+
+    def fold(leaders: list, block: tuple) -> tuple[list, None]:
+        parts = prepare(*block[1:])
+
+        def few(tops: list, first: Int[Array, ""]) -> tuple[list, None]:
+            def tags(k: int) -> list[Array]:
+                own = (_row(x, first + k) for x in parts)
+                return [_tagged(score, k, _BLOCK) for score in scores(*own)]
+
+            each = zip(tops, *map(tags, range(_WIDTH)), strict=True)
+            return [jnp.maximum(top, reduce(jnp.maximum, new) | first) for top, *new in each], None
+
+        firsts = np.arange(0, size, _WIDTH, dtype=np.int32)
+        tops = lax.scan(few, [top for top, _ in leaders], firsts)[0]
+        pairs = zip(tops, leaders, strict=True)
+        return [(top, jnp.where(top == old, where, block[0])) for top, (old, where) in pairs], None
+
+    def winner(tags: Array, first: Array) -> tuple[PerSample, Owners]:
+        owner = jnp.minimum(first + (tags & _mask(_BLOCK)).astype(jnp.int32), count - 1)
+        # The middle of what the tag hides is unbiased.
+        return _as_float(_tagged(_as_float(tags), _BLOCK // 2, _BLOCK)).ravel(), owner.ravel()
+
+    start = [(tags, jnp.zeros(tags.shape, jnp.int32)) for tags in lowest]
+    firsts = np.arange(blocks, dtype=np.int32) * size
+    return [winner(*leader) for leader in lax.scan(fold, start, (firsts, y, psi))[0]]
 
 
 def largest(
@@ -72,59 +128,35 @@ def largest(
 ) -> list[tuple[PerSample, Owners]]:
     """For each array that `scores(y, ψ)` returns: its positive maximum over sites, and where.
 
-    `scores` sees a block of n sites, with ψ as a column.
+    `scores` sees n sites, with ψ as a column.
     """
-    count, dim = y.shape
-    unrolled = dim <= _UNROLLED
-    width = 4 if unrolled else 64
-    blocks = _blocks(y, psi, width)
-    total = blocks[2].size
 
-    def fold(best: tuple, block: tuple) -> tuple[tuple, None]:
-        parts = [[x[k : k + 1] for x in block] for k in range(width)] if unrolled else [block]
-        for y, psi, index in parts:
-            tags = (_tagged(score, index, total) for score in scores(y, psi))
-            tops = (t[0] if unrolled else _as_bits(_as_float(t).max(axis=0)) for t in tags)
-            best = tuple(map(jnp.maximum, best, tops))
-        return best, None
+    def same(*parts: Array) -> tuple:
+        return parts
 
-    shapes = jax.eval_shape(scores, blocks[0][0], blocks[1][0])
-    best, _ = lax.scan(
-        fold, tuple(_as_bits(jnp.zeros(s.shape[1], s.dtype)) for s in shapes), blocks
-    )
-    return [_untagged(tags, total, count) for tags in best]
+    return _largest(*((same, scores) if y.shape[1] <= _UNROLLED else (scores, same)), y, psi)
 
 
 def locate(y: Points, psi: PerSite, z: Samples) -> tuple[PerSample, Owners]:
-    """maxᵢ(⟨z, yᵢ⟩ - ψᵢ) and its site.
-
-    With Σ wy = 0 and Σ wψ = 0 the maximum is never below 0, so adding 1 keeps it positive.
-    """
-    [(best, owner)] = largest(lambda y, psi: (project(y, z) - psi,), y, psi - 1)
-    return best - 1, owner
+    """maxᵢ(⟨z, yᵢ⟩ - ψᵢ) and its site. With Σ wy = 0 and Σ wψ = 0 it is never below 0."""
+    return largest(lambda y, psi: (project(y, z) - psi,), y, psi)[0]
 
 
 def locate_in_squares(
     y: Points, psi: PerSite, sides: Float[Array, "d side m"]
 ) -> tuple[PerSample, Owners]:
-    """`locate` at `square_points(sides)`, with one addition for each score."""
-    (_, side, squares), width = sides.shape, 8
-    y_blocks, heights, indices = _blocks(y, psi - 1, width)
-    even, odd = (sides[k::2].reshape(-1, side * squares) for k in (0, 1))
+    """`locate` at every point of the squares, with one addition for each score."""
+    _, side, squares = sides.shape
+    if side == 1:
+        return locate(y, psi, sides[:, 0])
 
+    # A reshape in the inner loop would keep it from vectorising.
     def halves(y: Array, psi: Array) -> tuple[Array, Array]:
-        first, second = project(y[:, 0::2], even) - psi, project(y[:, 1::2], odd)
-        return first.reshape(width, side, 1, squares), second.reshape(width, 1, side, squares)
+        return project(y[:, 0::2], sides[0::2]) - psi[:, :, None], project(y[:, 1::2], sides[1::2])
 
-    def fold(carry: tuple, block: tuple) -> tuple[tuple, None]:
-        # The halves come from the carry, or XLA would make them again for each score.
-        best, (first, second) = carry
-        for k in range(width):
-            best = jnp.maximum(best, _tagged(first[k] + second[k], block[0][0] + k, indices.size))
-        return (best, halves(*block[1:])), None
+    def scores(first: Array, second: Array) -> tuple[Array]:
+        shape = 1, side, side, squares
+        even = lax.broadcast_in_dim(first, shape, (0, 1, 3))
+        return (even + lax.broadcast_in_dim(second, shape, (0, 2, 3)),)
 
-    start = jnp.zeros((side, side, squares), int), halves(y_blocks[0], heights[0])
-    following = (jnp.roll(x, -1, axis=0) for x in (y_blocks, heights))
-    tags = lax.scan(fold, start, (indices[:, :, 0], *following))[0][0]
-    best, owner = _untagged(tags.ravel(), indices.size, len(y))
-    return best - 1, owner
+    return _largest(halves, scores, y, psi)[0]
