@@ -31,7 +31,7 @@ class AbstractKernel(eqx.Module):
 
     @abc.abstractmethod
     def weigh(self, root: Matrix, columns: Columns) -> Columns:
-        """W `columns` at Σ = root rootᵀ. W = w(Σ), for a positive w that never rises."""
+        """W `columns` at Σ = root rootᵀ. W = w(Σ), where w > 0 and s w(s) never falls."""
 
     def offset(self, mean: Float[Array, "*s d"]) -> Float[Array, "*s d"]:
         """μ - c."""
@@ -41,12 +41,20 @@ class AbstractKernel(eqx.Module):
         """log w(sd²)."""
         return jnp.log(self.weigh(sd.reshape(1, 1), jnp.ones((1, 1))))[0, 0]
 
+    def singularity(self, sd: Scalar) -> Scalar:
+        """The whole power k for which w grows as sd⁻ᵏ, on an axis that narrow."""
+        return jnp.round(self.log_weight(sd / math.e) - self.log_weight(sd))
+
     def log_least_mobility(self, M: Scalar, log_a: Scalar, b: Scalar) -> Scalar:
         """log p, for a p with P ⪰ pI wherever |μ| ≤ M and aI ≤ A ≤ bI.
 
-        With c = μ, the eigenvalues of P are 1 and 2(aᵢ²wᵢ + aⱼ²wⱼ) / (aᵢ + aⱼ)² ≥ min(wᵢ, wⱼ).
+        With c = μ, the eigenvalues of P are 1 and 2(aᵢ⁴wᵢ + aⱼ⁴wⱼ) / (aᵢ + aⱼ)² ≥ a² w(a²).
         """
-        return jnp.minimum(0, self.log_weight(b))
+        # `a` itself may underflow.
+        known = jnp.maximum(log_a, -200.0)
+        sd = jnp.exp(known)
+        log_w = self.log_weight(sd) + self.singularity(sd) * (known - log_a)
+        return jnp.minimum(0, 2 * log_a + log_w)
 
     def check(self) -> RESULTS:
         """Whether the parameters make sense. Traced ones have not been checked yet."""

@@ -92,7 +92,7 @@ def test_designed_replicates_in_the_plane_and_as_a_jax_function():
     data = gs.study(*problem, [16], 2, **options)
     assert (data.moment_mismatch < 1e-20).all()
     alone = gs.replicate_sup(*problem, 16, np.arange(2), **options).value
-    assert data.sup_w2_squared[0] == approx(alone, rel=2e-3)
+    assert data.sup_w2_squared[0].to_numpy() == approx(alone, rel=2e-3)
     assert data.shape_error.max() < 0.7 * gs.study(*problem, [16], 16).shape_error.mean()
 
 

@@ -69,6 +69,7 @@ def test_the_flow_is_minus_the_mobility_times_the_gradient(name):
         a, b = map(np.asarray, np.sqrt(np.linalg.eigvalsh(cov)))
         bound = kernel.log_least_mobility(np.linalg.norm(mean), np.log(a), b)
         assert np.linalg.eigvalsh(P)[0] >= np.exp(bound) * (1 - 1e-12)
+        assert name == "bilinear" or np.linalg.eigvalsh(P)[0] == approx(np.exp(bound))
 
 
 DIM = 4
@@ -187,11 +188,11 @@ def test_the_derivative_in_nu_on_a_stiff_target():
 
 @pytest.mark.slow
 def test_the_constants_of_the_bures_wasserstein_flow():
-    """On N(0, 1) it is μ̇ = -μ and ȧ = 1/a - a, a contraction, and P = diag(1, 1/a²) in (μ, a)."""
+    """On N(0, 1) it is μ̇ = -μ and ȧ = 1/a - a, a contraction, and P = I."""
     V, kernel = gs.Quadratic([0.0], [[1.0]]), gs.BuresWassersteinKernel()
     for R in (1.0, 30.0):
         found = gs.stability_constants(V, R, kernel=kernel)
-        assert found.p_R == approx(found.b_R**-2, rel=1e-9)
+        assert found.p_R == approx(1, rel=1e-9)
         assert found.ell_R == approx(1 + found.a_R**-2, rel=1e-3)
         assert found.sharp_S_R == approx(1, rel=1e-6)
         assert found.slowest_rate == approx(1) and found.kappa_star == approx(1)

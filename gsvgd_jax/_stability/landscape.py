@@ -67,10 +67,6 @@ class Landscape(eqx.Module):
         """Df(q)."""
         return jax.jacfwd(lambda q: flat_field(self.potential, self.kernel, q))(q)
 
-    def singularity(self, sd: Scalar) -> Scalar:
-        """The whole power k for which the kernel's weight grows as sd⁻ᵏ, on an axis that narrow."""
-        return jnp.round(self.kernel.log_weight(sd / jnp.e) - self.kernel.log_weight(sd))
-
     def distance(self, q: Flat) -> Scalar:
         """‖q - q*‖ in the norm of H*."""
         return jnp.linalg.norm(self.metric @ (q - self.centre))

@@ -47,7 +47,7 @@ def lipschitz_constant(
     d = land.dim
     # As A loses rank, Df grows only as the kernel's weight does, long before rounding sets in.
     a = jnp.maximum(jnp.exp(log_a), (1e-7 if land.exact else 1e-4) * b)
-    beyond = land.singularity(a) * (jnp.log(a) - log_a)
+    beyond = land.kernel.singularity(a) * (jnp.log(a) - log_a)
 
     def size(x: Parameters) -> tuple[Scalar, tuple]:
         mean = M * jnp.sin(x[-1]) * x[:d] / jnp.linalg.norm(x[:d])

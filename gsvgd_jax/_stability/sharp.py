@@ -76,7 +76,7 @@ def _start(land: Landscape, point: Point, directions: Array) -> tuple[State, Tan
 
 def _skipped(land: Landscape, point: Point) -> Scalar:
     least = narrowest_flowed(land)
-    exponential = land.singularity(math.exp(least) * jnp.trace(land.root) / land.dim) == 0
+    exponential = land.kernel.singularity(math.exp(least) * jnp.trace(land.root) / land.dim) == 0
     return exponential * jnp.maximum(least - point.log_scales.min(), 0)
 
 
