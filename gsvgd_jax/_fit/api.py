@@ -14,6 +14,7 @@ from .._inputs import as_count, as_tolerance, count_numbers, dynamic, key_or_def
 from .._linalg import symmetrise
 from .._models.posterior import pareto_khat
 from .._potentials.base import AbstractPotential, as_potential
+from .._potentials.function import with_rules
 from .._results import blank_unless, deliver, first_failure
 from .implicit import differentiable
 from .result import Fit
@@ -82,7 +83,7 @@ def fit(
     limits = as_tolerance(rtol, least=1e-15), as_count(max_steps, "max_steps")
     # A small model takes far longer to compile than to fit.
     small = count_numbers(V) < 200_000 and (V.num_levels == 1 or V.dim <= 16)
-    found = (_fit_small if small else _fit_large)(V, start, *map(dynamic, limits))
+    found = (_fit_small if small else _fit_large)(with_rules(V), start, *map(dynamic, limits))
     found = deliver(found, found.result, throw)
     shape = pareto_khat(V, found.gaussian.mean, found.root, key_or_default(key)) if khat else None
     if shape is None and V.layout is None:

@@ -193,7 +193,8 @@ def search(
         at_kink = end.stalled & (end.blocked == 0) & (end.best.left < 1)
         return (end, gap), jnp.where(end.converged, gap, jnp.where(at_kink, jnp.inf, 0.0))
 
-    (end, gap), _, level = refine(potential, attempt, 2 * potential.tolerance, (first, zero))
+    aim = 2 * potential.tolerance
+    (end, gap), _, level = refine(potential, attempt, aim, (first, zero), lowest=0)
     failed, stalled = ~end.converged, ~end.converged & end.stalled
     ran_away = (end.best.scale.extent > _HUGE) & (stalled | (end.steps >= 200))
     accepted = 2 * potential.fit_tolerance * math.sqrt(max(potential.dim, 10))

@@ -16,7 +16,7 @@ from .base import AbstractPotential, Expectations
 from .layout import AbstractLayout
 from .levels import level_for
 from .quadrature import as_scalar_function, sum_over_rule
-from .rules import LOOSEST, default_tolerance, ladder
+from .rules import LOOSEST, Ladder, default_tolerance, ladder, ladder_on_device
 
 MAX_DIM = 1000
 
@@ -40,6 +40,7 @@ class FunctionPotential(AbstractPotential):
     rtol: float = eqx.field(static=True)
     _strict: bool = eqx.field(static=True)
     _layout: AbstractLayout | None
+    _rules: Ladder | None
 
     def __init__(
         self,
@@ -55,7 +56,7 @@ class FunctionPotential(AbstractPotential):
             raise InputError(f"A FunctionPotential has at most {MAX_DIM} dimensions, not {dim}.")
         self.rtol = as_tolerance(default_tolerance(dim) if rtol is None else rtol)
         self.fn = as_scalar_function(fn, "`fn`", dim)
-        self._strict, self._layout = rtol is not None, layout
+        self._strict, self._layout, self._rules = rtol is not None, layout, None
 
     @property
     def dim(self) -> int:
@@ -92,6 +93,26 @@ class FunctionPotential(AbstractPotential):
         return RESULTS.successful
 
 
+def with_rules(potential: AbstractPotential) -> AbstractPotential:
+    """`potential` with its nodes as leaves, for one call of a compiled solver.
+
+    As constants of the program, they would take XLA a second for every seven megabytes.
+    """
+
+    def is_function(node: object) -> bool:
+        return isinstance(node, FunctionPotential)
+
+    def supplied(V: FunctionPotential) -> FunctionPotential:
+        rules = ladder_on_device(V.dim)
+        return eqx.tree_at(lambda V: V._rules, V, rules, is_leaf=lambda node: node is None)
+
+    if potential.num_levels == 1:
+        return potential
+    return jax.tree.map(
+        lambda node: supplied(node) if is_function(node) else node, potential, is_leaf=is_function
+    )
+
+
 class _Discretised(AbstractPotential):
     """A FunctionPotential under one rule.
 
@@ -113,7 +134,7 @@ class _Discretised(AbstractPotential):
         """E V, m and LᵀΓL."""
         zero = jnp.zeros(()), jnp.zeros_like(mean), jnp.zeros_like(factor)
         value, gradient, cross = sum_over_rule(
-            _terms, self.dim, self.level, zero, self.source, mean, factor
+            _terms, self.dim, self.level, zero, self.source, mean, factor, rules=self.source._rules
         )
         # The chain rule through the Cholesky factor reads only the lower triangle.
         lower = jnp.tril(matmul(factor.T, cross))

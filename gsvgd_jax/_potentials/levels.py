@@ -50,10 +50,12 @@ def refine(
     attempt: Callable[[Level, Any], tuple[T, Float[Array, ""]]],
     tolerance: float | Float[Array, ""],
     first: Any = None,
+    lowest: int = 1,
 ) -> tuple[T, Float[Array, ""], Level]:
     """Run `attempt(level, previous output)` on finer levels until its error is within tolerance.
 
-    Returns the last output, its error and its level. Nothing here can be differentiated.
+    It begins at level `lowest`, and returns the last output, its error and its level. Nothing here
+    can be differentiated.
     """
     coarsest = jnp.zeros((), int)
     if potential.num_levels == 1:
@@ -68,7 +70,8 @@ def refine(
     def finer(state: tuple) -> tuple:
         return *attempt(state[2] + 1, state[0]), state[2] + 1
 
-    return lax.while_loop(unfinished, finer, (first, jnp.array(jnp.inf, float), coarsest))
+    unknown = jnp.array(jnp.inf, float)
+    return lax.while_loop(unfinished, finer, (first, unknown, coarsest + (lowest - 1)))
 
 
 def level_for(

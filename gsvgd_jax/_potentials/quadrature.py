@@ -12,7 +12,7 @@ from jaxtyping import Array, Int
 
 from .._control import scan_prefix, with_derivative
 from .._results import InputError
-from .rules import ladder
+from .rules import Ladder, ladder
 
 T = TypeVar("T")
 
@@ -39,33 +39,40 @@ def as_tree(fn: Callable) -> Callable:
 
 
 def sum_over_rule(
-    terms: Callable[..., T], dim: int, level: Int[Array, ""], zero: T, *args: object
+    terms: Callable[..., T],
+    dim: int,
+    level: Int[Array, ""],
+    zero: T,
+    *args: object,
+    rules: Ladder | None = None,
 ) -> T:
     """The sum of `terms(nodes, weights, *args)` over the chunks of one rule for N(0, I).
 
-    `terms` may not close over a traced value.
+    `terms` may not close over a traced value. `rules` is `ladder(dim)`, if the caller holds it.
     """
 
-    def summand(level: Int[Array, ""], args: tuple) -> tuple[Callable, Int[Array, ""]]:
-        nodes, weights, starts = map(jnp.asarray, ladder(dim))
+    def summand(level: Int[Array, ""], given: tuple) -> tuple[Callable, Int[Array, ""]]:
+        rules, args = given
+        nodes, weights, starts = map(jnp.asarray, rules or ladder(dim))
         first = starts[level]
         count = starts[level + 1] - first
 
         def add(index: Int[Array, ""], sums: T) -> T:
             chunk = first + jnp.minimum(index, count - 1)
-            found = terms(nodes[chunk], weights[chunk] * (index < count), *args)
+            z, w = nodes[chunk], weights[chunk] * (index < count)
+            found = terms(jnp.concatenate([z, -z]), jnp.concatenate([w, w]), *args)
             return jax.tree.map(jnp.add, sums, found)
 
         return add, count
 
-    def plain(level: Int[Array, ""], zero: T, args: tuple) -> T:
-        add, count = summand(level, args)
+    def plain(level: Int[Array, ""], zero: T, given: tuple) -> T:
+        add, count = summand(level, given)
         return lax.fori_loop(0, count, add, zero)
 
-    def smooth(level: Int[Array, ""], zero: T, args: tuple) -> T:
-        add, count = summand(level, args)
+    def smooth(level: Int[Array, ""], zero: T, given: tuple) -> T:
+        add, count = summand(level, given)
         starts = ladder(dim).starts
         longest = int(starts[-1] - starts[-2])
         return scan_prefix(lambda sums, index: (add(index, sums), None), zero, count, longest)[0]
 
-    return with_derivative(plain, smooth, level, zero, args)
+    return with_derivative(plain, smooth, level, zero, (rules, args))

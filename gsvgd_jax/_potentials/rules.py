@@ -1,12 +1,14 @@
 """Ladders of quadrature rules for N(0, I), from coarse to fine.
 
-Every rule is symmetric and has unit covariance, so it integrates a quadratic exactly.
+Every rule is symmetric and has unit covariance, so it integrates a quadratic exactly. Of each pair
+of nodes ±z only one is stored, with the weight of either.
 """
 
 import functools
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import jax
 import numpy as np
 from scipy import special
 
@@ -42,7 +44,9 @@ def _tensor_rules(dim: int) -> Iterator[Rule]:
             weights = weights[rows] * axis_weights[new]
         if len(nodes) > _MAX_NODES:
             return
-        yield nodes, weights / weights.sum()
+        # In this order the second half mirrors the first, and a middle node is its own image.
+        shares = np.clip(len(nodes) / 2 - np.arange((len(nodes) + 1) // 2), 0, 1)
+        yield nodes[: len(shares)], shares * weights[: len(shares)] / weights.sum()
         # The radius grows too, so that two levels disagree when the tails matter.
         order, radius = round(order * growth), radius + 0.25
 
@@ -52,25 +56,33 @@ def _sobol_rules(dim: int) -> Iterator[Rule]:
 
     power = max(7, (2 * dim).bit_length())
     for level in range(max(2, (17 - power) // 2)):
-        uniform = qmc.Sobol(dim, rng=level).random_base2(power + 2 * level)
-        half = special.ndtri(uniform + 2.0**-31)
-        values, vectors = np.linalg.eigh(half.T @ half / len(half))
-        half = half @ (vectors / np.sqrt(values)) @ vectors.T
-        yield np.concatenate([half, -half]), np.full(2 * len(half), 0.5 / len(half))
+        z = qmc.Sobol(dim, rng=level).random_base2(power + 2 * level)
+        z += 2.0**-31
+        special.ndtri(z, out=z)
+        values, vectors = np.linalg.eigh(z.T @ z / len(z))
+        yield z @ (vectors / np.sqrt(values) @ vectors.T), np.full(len(z), 0.5 / len(z))
 
 
 @functools.cache
 def ladder(dim: int) -> Ladder:
     """The rules for N(0, I) in `dim` dimensions."""
-    chunk = {1: 32, 2: 64}.get(dim, 256)
+    chunk = {1: 16, 2: 32}.get(dim, 128)
     nodes, weights = [], []
     for points, masses in _tensor_rules(dim) if dim in _TENSOR else _sobol_rules(dim):
-        padding = (0, -len(masses) % chunk)
-        # Padding repeats real nodes, as V need not be finite at the mean itself.
-        nodes.append(np.pad(points, (padding, (0, 0)), mode="wrap").reshape(-1, chunk, dim))
-        weights.append(np.pad(masses, padding).reshape(-1, chunk))
+        if missing := -len(masses) % chunk:
+            # Padding repeats real nodes, as V need not be finite at the mean itself.
+            points = np.pad(points, ((0, missing), (0, 0)), mode="wrap")
+        nodes.append(points.reshape(-1, chunk, dim))
+        weights.append(np.pad(masses, (0, missing)).reshape(-1, chunk))
     starts = np.cumsum([0] + [len(level) for level in weights])
     return Ladder(np.concatenate(nodes), np.concatenate(weights), starts)
+
+
+@functools.cache
+def ladder_on_device(dim: int) -> Ladder:
+    """`ladder(dim)`, copied to the device once."""
+    with jax.ensure_compile_time_eval():
+        return jax.device_put(ladder(dim))
 
 
 def default_tolerance(dim: int) -> float:
