@@ -143,6 +143,13 @@ def test_a_file_as_people_save_it(fit_text, form):
     np.testing.assert_allclose(found["mean"], expected.mean, rtol=1e-9)
 
 
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-8", "utf-16", "utf-16-be", "utf-32"])
+def test_accents_survive_in_a_short_file(tmp_path, encoding):
+    for name in ("âge", "Größe", "año", "ação", "µg/L", "Preis €", "højde", "patient’s état"):
+        (tmp_path / "a.csv").write_bytes(CLEAN.replace("dose", name).encode(encoding))
+        assert gs.from_formula("y ~ .", "a.csv").names == ("Intercept", name)
+
+
 def test_a_name_is_text_and_never_code(fit_text):
     for name in ("dosé (mg)", "exit(7)"):
         found = json.loads(fit_text(CLEAN.replace("dose", name), "y ~ .")[1])
@@ -164,6 +171,9 @@ def test_words_are_categories_and_formulas_transform(fit_text):
         (CLEAN.replace("2.0,1", "2.0,2"), "y ~ dose", "row 4, column 'y': the response is 2"),
         (CLEAN.replace("2.0,1", "2,0,1"), "y ~ dose", "row 4: 3 cells"),
         ('dose,y\n"1,250",0\n300,1\n', "y ~ dose", "thousands"),
+        ("dose;y\n0,5;0\n1.234,5;1\n", "y ~ dose", "row 3, column 'dose': '1.234,5' is not"),
+        (CLEAN.replace("dose", "доза").encode("cp1251"), "y ~ доза", "encoding as UTF-8"),
+        (CLEAN.replace("dose", "データ").encode("cp932"), "y ~ .", "encoding as UTF-8"),
         ("dose,y\n5%,0\n7%,1\n", "y ~ dose", "'5%' is not a plain number"),
         ("dose,dose,y\n1,2,0\n2,3,1\n", "y ~ dose", "more than one column"),
         (CLEAN, "y ~ does", "no column 'does'"),

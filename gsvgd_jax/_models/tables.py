@@ -6,6 +6,7 @@ import unicodedata
 from collections.abc import Callable
 from pathlib import Path
 
+import chardet
 import clevercsv
 import numpy as np
 import pandas as pd
@@ -19,6 +20,9 @@ _NUMBER = r"[+-]?(?:\d+{0}?\d*|{0}\d+)(?:[eE][+-]?\d+)?"
 _WITH_POINT, _WITH_COMMA = (re.compile(_NUMBER.format(mark)) for mark in (r"\.", ","))
 _THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
 MAX_CATEGORIES = 2000
+# A table has too few words to tell one code page from another, so there is only one to choose.
+_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
+_RESAVE = "Text is read as Unicode or Windows-1252; save any other encoding as UTF-8."
 
 # From a table's column names to those that a model reads.
 Needs = Callable[[list[str]], set[str]]
@@ -33,7 +37,8 @@ def _positions(header: list[str], needs: Needs, source: object) -> dict[str, int
     """Where each column that the model reads is."""
     used = needs([name for name in header if name])
     if unknown := sorted(used.difference(header)):
-        raise InputError(f"{source} has no column {unknown[0]!r}. Its columns are {header}.")
+        hint = f" {_RESAVE}" if isinstance(source, Path) and not unknown[0].isascii() else ""
+        raise InputError(f"{source} has no column {unknown[0]!r}. Its columns are {header}.{hint}")
     if repeated := [name for name in used if header.count(name) > 1]:
         raise InputError(f"{source} has more than one column named {repeated[0]!r}.")
     return {name: k for k, name in enumerate(header) if name in used}
@@ -49,9 +54,13 @@ def frame_cells(frame: pd.DataFrame, needs: Needs) -> pd.DataFrame:
 
 def file_cells(path: Path, needs: Needs) -> pd.DataFrame:
     """The text of the columns that the model reads, indexed by row in the file."""
+    data = path.read_bytes()
+    found = chardet.detect(data, max_bytes=len(data) + 1, include_encodings=_ENCODINGS)
     try:
-        table = clevercsv.read_table(path, num_chars=20_000)
-    except (clevercsv.Error, clevercsv.exceptions.NoDetectionResult, csv.Error, UnicodeError) as e:
+        table = clevercsv.read_table(path, encoding=found["encoding"], num_chars=20_000)
+    except UnicodeError:
+        raise InputError(f"{path} cannot be read as a CSV file. {_RESAVE}") from None
+    except (clevercsv.Error, clevercsv.exceptions.NoDetectionResult, csv.Error) as e:
         raise InputError(f"{path} cannot be read as a CSV file. {e}") from None
     rows = {n: cells for n, row in enumerate(table, 1) if any(cells := [tidy(c) for c in row])}
     if not rows:
@@ -102,8 +111,10 @@ def _read_text(cells: pd.Series, comma_elsewhere: bool, may_be_labels: bool) -> 
     refuse(cells, lower.isin(_MISSING), _FILL)
     if lower.isin(_TRUTH).all():
         return lower.map(_TRUTH)
-    commas = _has_decimal_comma(cells).any() and not cells.str.contains(".", regex=False).any()
-    numbers = cells.str.fullmatch(_WITH_COMMA if commas else _WITH_POINT)
+    numbers = cells.str.fullmatch(_WITH_POINT)
+    points = numbers & cells.str.contains(".", regex=False)
+    commas = _has_decimal_comma(cells).any() and not points.any()
+    numbers = cells.str.fullmatch(_WITH_COMMA) if commas else numbers
     if not cells.str.match(r"\W*\d").any() or (may_be_labels and not numbers.all()):
         return _as_categories(cells)
     hint = "If they are labels, wrap its name in C()."
