@@ -1,7 +1,7 @@
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import approx, cases, glm, spd, whitened_error
+from helpers import approx, cases, glm, spd, standard, whitened_error
 from scipy.optimize import brentq
 
 import gsvgd_jax as gs
@@ -54,3 +54,16 @@ def test_a_double_well_fits_from_its_saddle():
     found = gs.fit(gs.FunctionPotential(lambda x: jnp.sum(x**4 / 4 - x**2 / 2), 1)).gaussian
     # At mean 0, stationarity is s(3s - 1) = 1.
     assert found.cov[0, 0] == approx((1 + np.sqrt(13)) / 6, rel=1e-8)
+
+
+def test_no_warm_start_passes_for_an_accurate_rule():
+    V = gs.FunctionPotential(lambda x: jnp.sum(x**4) / 4, 6)
+    cold = gs.fit(V, start=standard(6))
+    # Stationarity is 3s² = 1.
+    assert whitened_error(cold.gaussian.mean, cold.gaussian.cov, [0] * 6, np.eye(6) / 3**0.5) < 0.02
+    # Among these starts is each coarser rule's own optimum.
+    for steps in range(1, int(cold.num_steps)):
+        start = gs.fit(V, start=standard(6), max_steps=steps, throw=False).last
+        warm = gs.fit(V, start=start)
+        np.testing.assert_allclose(warm.gaussian.cov, cold.gaussian.cov, atol=1e-8)
+        assert warm.quadrature_error == approx(cold.quadrature_error, abs=V.rtol / 2)

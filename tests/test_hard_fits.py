@@ -144,6 +144,21 @@ def test_a_kink_is_fitted_to_its_reported_error():
     )
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("dim", [3, 4, 5, 6])
+def test_a_cauchy_target_is_proper_under_every_rule(dim):
+    V = gs.FunctionPotential(lambda x: jnp.sum(jnp.log1p(x**2)), dim)
+    found = gs.fit(V, throw=False)
+    z, w = special.roots_hermitenorm(200)
+    variance = optimize.brentq(lambda s: 2 * w @ (s * z**2 / (1 + s * z**2)) - w.sum(), 1, 9)
+    error = kl(found.last.mean, found.last.cov, np.zeros(dim), variance * np.eye(dim))
+    # In four and five dimensions the finest grid has too few nodes an axis, and must say so.
+    assert found.result == (
+        gs.RESULTS.successful if error < 1e-3 else gs.RESULTS.quadrature_inaccurate
+    )
+    assert error < 1e-3 or dim in (4, 5)
+
+
 def function(fn):
     return lambda: gs.FunctionPotential(lambda x: fn(x[0]), 1)
 

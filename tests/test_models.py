@@ -175,6 +175,35 @@ def test_a_numpyro_model_has_derivatives_flows_and_studies():
     np.testing.assert_allclose(found.sup_w2_squared, expected.sup_w2_squared, rtol=2e-3)
 
 
+def two_rates(y):
+    with numpyro.plate("groups", 2):
+        rate = numpyro.sample("rate", dist.Gamma(2.0, 1.0))
+        numpyro.sample("y", dist.Poisson(rate), obs=y)
+
+
+COUNTS = np.array([1.0, 4.0])
+# In log(rate), each of these is 2 exp(x) - (y + 2) x.
+SAME_MODEL = {
+    "own loss": lambda: gs.GLM(np.eye(2), COUNTS, lambda u, y: 2 * jnp.exp(u) - (y + 2) * u, None),
+    "log density": lambda: gs.from_logdensity(
+        lambda p: jnp.sum((COUNTS + 2) * p["x"] - 2 * jnp.exp(p["x"])), {"x": np.zeros(2)}
+    ),
+    "NumPyro": lambda: gs.from_numpyro(two_rates, COUNTS),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", SAME_MODEL)
+def test_every_kind_of_model_has_a_sup_and_a_study(name):
+    V, start = SAME_MODEL[name](), standard(2)
+    exact = gs.GLM(np.eye(2), COUNTS + 2, "poisson", None, offset=np.log([2, 2]))
+    points = start.sample(jax.random.key(0), 8)
+    found, expected = (gs.sup_w2_squared(target, points, start) for target in (V, exact))
+    assert abs(found.value - expected.value) <= found.error + expected.error
+    found, expected = (gs.study(target, start, [8], 4) for target in (V, exact))
+    np.testing.assert_allclose(found.sup_w2_squared, expected.sup_w2_squared, rtol=2e-3)
+
+
 @pytest.mark.slow
 def test_shapes_that_constraints_and_data_decide():
     def model(group):

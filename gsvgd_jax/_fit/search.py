@@ -13,6 +13,7 @@ from .._gaussian import Gaussian
 from .._geometry import State
 from .._potentials.base import AbstractPotential
 from .._potentials.levels import Level, refine
+from .._potentials.rules import is_tensor
 from .._results import RESULTS, first_failure, require
 from .history import History, empty, heading, remember
 from .starts import TRIES, candidate, first_point
@@ -131,6 +132,14 @@ def _judge(rule: AbstractPotential, old: Search, moved: Move) -> Search:
     )
 
 
+def _lowest(potential: AbstractPotential) -> int:
+    """The first rule to solve under.
+
+    The coarsest tensor rule may put half its weight on the mean, and heavy tails look improper.
+    """
+    return int(is_tensor(potential.dim) and potential.num_levels > 2)
+
+
 def _descend(
     potential: AbstractPotential, level: Level, first: Search, rtol: Scalar, max_steps: Count
 ) -> tuple[Search, Scalar]:
@@ -141,7 +150,7 @@ def _descend(
     def gap(at: Search) -> Scalar:
         if exact:
             return jnp.zeros(())
-        return jnp.where(level > 0, distance(at.best.point, origin), jnp.inf)
+        return jnp.where(level > _lowest(potential), distance(at.best.point, origin), jnp.inf)
 
     def unfinished(at: Search) -> Flag:
         return (
@@ -194,7 +203,7 @@ def search(
         return (end, gap), jnp.where(end.converged, gap, jnp.where(at_kink, jnp.inf, 0.0))
 
     aim = 2 * potential.tolerance
-    (end, gap), _, level = refine(potential, attempt, aim, (first, zero), lowest=0)
+    (end, gap), _, level = refine(potential, attempt, aim, (first, zero), _lowest(potential))
     failed, stalled = ~end.converged, ~end.converged & end.stalled
     ran_away = (end.best.scale.extent > _HUGE) & (stalled | (end.steps >= 200))
     accepted = 2 * potential.fit_tolerance * math.sqrt(max(potential.dim, 10))

@@ -31,11 +31,17 @@ class Ladder(NamedTuple):
     starts: np.ndarray
 
 
+def is_tensor(dim: int) -> bool:
+    """Whether the rules in `dim` dimensions are tensor grids, and not Sobol points."""
+    return dim in _TENSOR
+
+
 def _tensor_rules(dim: int) -> Iterator[Rule]:
     order, growth = _TENSOR[dim]
-    radius = 9.0
+    coarsest, radius = order, 9.0
     while order < _MAX_ORDER:
-        axis, axis_weights = special.roots_hermitenorm(order)
+        # Five nodes put over half the weight on the mean, and a Cauchy target has no optimum.
+        axis, axis_weights = special.roots_hermitenorm(6 if order == 5 > coarsest else order)
         nodes, weights = np.zeros((1, 0)), np.ones(1)
         for _ in range(dim):
             # Far nodes carry no weight, and V may overflow there.
@@ -68,7 +74,7 @@ def ladder(dim: int) -> Ladder:
     """The rules for N(0, I) in `dim` dimensions."""
     chunk = {1: 16, 2: 32}.get(dim, 128)
     nodes, weights = [], []
-    for points, masses in _tensor_rules(dim) if dim in _TENSOR else _sobol_rules(dim):
+    for points, masses in _tensor_rules(dim) if is_tensor(dim) else _sobol_rules(dim):
         if missing := -len(masses) % chunk:
             # Padding repeats real nodes, as V need not be finite at the mean itself.
             points = np.pad(points, ((0, missing), (0, 0)), mode="wrap")
@@ -87,4 +93,4 @@ def ladder_on_device(dim: int) -> Ladder:
 
 def default_tolerance(dim: int) -> float:
     """What the ladder for `dim` can reach on a smooth potential at a moderate cost."""
-    return 1e-4 if dim <= 2 else 1e-3 if dim in _TENSOR else LOOSEST
+    return 1e-4 if dim <= 2 else 1e-3 if is_tensor(dim) else LOOSEST
