@@ -4,9 +4,11 @@
 
 Each race prints a table and writes fit-<case>.png. A peer gets the best of its optimiser, learning
 rate, sample count and start for each time budget, and its tuning is not counted. Its Laplace fit
-is. Cold times come from fresh processes, which have imported JAX and read the data.
+is. Cold times come from fresh processes, which have imported JAX and read the data, and have no
+compilation cache. Races that are named without `million` keep one, so a second run is quicker.
 """
 
+import functools
 import itertools
 import json
 import os
@@ -19,11 +21,14 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import numpy as np
+import platformdirs
 from common import DATA, gs, heading, row, timed
+from jax.experimental.compilation_cache import compilation_cache
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 
 GOAL = 1e-3
+EXACT = ("german", "breast")
 SAMPLES = (4, 32)
 # Every setting is tried up to the first budget; after that, only those near the best.
 FULL_GRID, LONGEST = 0.02, 1.5
@@ -59,6 +64,7 @@ def schools():
     return V
 
 
+@functools.cache
 def load(case):
     """The plain function that the peers see, a builder of our potential, and the GLM's data."""
     if case == "schools":
@@ -66,8 +72,7 @@ def load(case):
     else:
         data = table("breast_cancer", True) if case == "breast" else table("german_credit")
         V = logistic(*data)
-    exact = case in ("german", "breast")
-    return V, lambda: gs.GLM(*data) if exact else gs.FunctionPotential(V, V.dim), data
+    return V, lambda: gs.GLM(*data) if case in EXACT else gs.FunctionPotential(V, V.dim), data
 
 
 def frame(dim, laplace_fit, scale):
@@ -106,6 +111,7 @@ def tuned_curve(runs, dim, laplace_fit, error):
     return curve
 
 
+@functools.cache
 def cold(*words):
     """Seconds to a first answer in a fresh process."""
     environment = {k: v for k, v in os.environ.items() if k != "JAX_COMPILATION_CACHE_DIR"}
@@ -141,17 +147,16 @@ def draw(case, curves):
     figure.savefig(f"fit-{case}.png")
 
 
-def race(case):
-    import vi_peers
+@functools.cache
+def yardstick(target):
+    """The function that gives a Gaussian's KL to ρ*."""
     from posteriordb import finer_optimum, kl
 
-    V, build, data = load(case)
-    potential = build()
-    found, _, whole = timed(lambda: gs.fit(potential), 1 if case == "german-box" else 9)
+    V, build, data = load(target)
     if data is None:
-        truth = finer_optimum(V, found.gaussian, 20)
+        truth = finer_optimum(V, gs.fit(build()).gaussian, 20)
     else:
-        truth = jax.tree.leaves(gs.fit(gs.GLM(*data), rtol=1e-12).gaussian)
+        truth = jax.tree.leaves(gs.fit(build(), rtol=1e-12).gaussian)
 
     def error(mean, cov):
         if not (np.abs(np.column_stack([mean, cov])) < 1e100).all():
@@ -159,29 +164,54 @@ def race(case):
         with np.errstate(all="ignore"):
             return float(np.nan_to_num(kl(mean, cov, *truth), nan=np.inf))
 
-    ours = []
-    for steps in range(2, int(found.num_steps)):
-        part, _, seconds = timed(lambda k=steps: gs.fit(potential, max_steps=k, throw=False), 2)
-        ours.append((seconds, error(part.last.mean, part.last.cov), steps))
-        if seconds > 0.05 and ours[-1][1] <= GOAL:
-            break
-    ours.append((whole, error(found.gaussian.mean, found.gaussian.cov), int(found.num_steps)))
-    curves = {"gsvgd_jax": ours}
+    return error
+
+
+@functools.cache
+def peer_curves(target):
+    import vi_peers
+
+    V, error, curves = load(target)[0], yardstick(target), {}
     laplace_fit, _, laplace_time = timed(vi_peers.laplace(V))
     for library, make in vi_peers.LIBRARIES.items():
         runs = {samples: make(V, samples) for samples in SAMPLES}
         curves[library] = tuned_curve(runs, V.dim, None, error)
         whitened = tuned_curve(runs, V.dim, jax.device_get(laplace_fit), error)
         curves[f"{library}, whitened"] = [(t + laplace_time, *rest) for t, *rest in whitened]
+    return curves
 
-    row(case, "gsvgd_jax, whole fit", whole, ours[-1][1], f"{found.num_steps} passes", cold(case))
+
+def our_curve(potential, error):
+    """(seconds, KL, passes) of fits cut short, and last of the whole one."""
+    curve = []
+    for steps in itertools.count(2):
+        call = functools.partial(gs.fit, potential, max_steps=steps, throw=False)
+        part, first, _ = timed(call, 0)
+        if part.result != gs.RESULTS.fit_not_converged:
+            break
+        curve.append((timed(call, 2)[2], error(part.last.mean, part.last.cov), steps))
+        if first > 0.05 and curve[-1][1] <= GOAL:
+            break
+    found, seconds, _ = timed(lambda: gs.fit(potential), 0)
+    seconds = seconds if seconds > 0.5 else timed(lambda: gs.fit(potential), 8)[2]
+    return [*curve, (seconds, error(found.gaussian.mean, found.gaussian.cov), int(found.num_steps))]
+
+
+def race(case):
+    # The peers see a GLM as a black box already, so one race of theirs serves both of ours.
+    target = case.removesuffix("-box")
+    ours = our_curve(load(case)[1](), yardstick(target))
+    whole, value, passes = ours[-1]
+    row(case, "gsvgd_jax, whole fit", whole, value, f"{passes} passes", cold(case))
+    curves = {"gsvgd_jax": ours, **peer_curves(target)}
     for name, curve in curves.items():
         reached = [point for point in curve if point[1] <= GOAL]
         seconds, value, setting = reached[0] if reached else curve[-1]
-        first = cold(case, "whitened" in name, setting) if "NumPyro" not in name else ""
-        if isinstance(setting, int):
+        if name == "gsvgd_jax":
+            first = "" if case in EXACT else cold(case, None, setting)
             setting = f"{setting} passes"
         else:
+            first = "" if "NumPyro" in name else cold(target, "whitened" in name, setting)
             samples, _, adam, rate, steps = setting
             setting = f"{'Adam' if adam else 'SGD'} {rate:.2g}, {steps} steps of {samples}"
         row(case, name, seconds if reached else f"not in {seconds:.2g}", value, setting, first)
@@ -207,6 +237,9 @@ if __name__ == "__main__":
     cases = ("million", "german", "breast", "german-box", "schools")
     if unknown := set(sys.argv[1:]) - set(cases):
         sys.exit(f"Unknown case {unknown.pop()!r}; choose from {', '.join(cases)}.")
+    # The million's one time is a cold one.
+    if sys.argv[1:] and "million" not in sys.argv[1:]:
+        compilation_cache.set_cache_dir(platformdirs.user_cache_dir("gsvgd_jax-benchmarks"))
     for case in (case for case in cases if case in sys.argv[1:] or not sys.argv[1:]):
         if case == "million":
             million()
