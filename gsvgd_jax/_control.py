@@ -12,7 +12,6 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 T = TypeVar("T")
-U = TypeVar("U")
 
 
 def if_any(needed: Bool[Array, ""], compute: Callable[[], T], otherwise: Callable[[], T]) -> T:
@@ -31,9 +30,9 @@ def frozen(tree: T) -> T:
 
 
 def scan_prefix(
-    step: Callable[[T, Int[Array, ""]], tuple[T, U]], carry: T, count: Int[Array, ""], limit: int
-) -> tuple[T, U]:
-    """Scan `step` over the first `count` of `limit` indices; the other outputs are zero.
+    step: Callable[[Int[Array, ""], T], T], carry: T, count: Int[Array, ""], limit: int
+) -> T:
+    """Fold `step` over the first `count` of `limit` indices.
 
     Unlike a while loop this can be transposed. It skips unused indices a block at a time, and
     stores only carries. Under vmap `step` also runs past `count`, and must do no harm there.
@@ -41,21 +40,16 @@ def scan_prefix(
     width = math.isqrt(limit - 1) + 1
 
     def skipping(body: Callable) -> Callable:
-        def guarded(carry: T, indices: Int[Array, "..."]) -> tuple[T, U]:
-            shape = jax.eval_shape(body, carry, indices)[1]
-            return if_any(
-                indices.ravel()[0] < count,
-                lambda: body(carry, indices),
-                lambda: (carry, jax.tree.map(jnp.zeros_like, shape)),
-            )
+        def guarded(carry: T, indices: Int[Array, "..."]) -> tuple[T, None]:
+            wanted = indices.ravel()[0] < count
+            return if_any(wanted, lambda: body(indices, carry), lambda: carry), None
 
         return guarded
 
     inner = jax.checkpoint(skipping(jax.jit(step)), prevent_cse=False)  # pyright: ignore[reportPrivateImportUsage]
-    outer = skipping(jax.jit(lambda carry, indices: lax.scan(inner, carry, indices)))
+    outer = skipping(jax.jit(lambda indices, carry: lax.scan(inner, carry, indices)[0]))
     blocks = -(-limit // width)
-    carry, outputs = lax.scan(outer, carry, jnp.arange(blocks * width).reshape(blocks, width))
-    return carry, jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[:limit], outputs)
+    return lax.scan(outer, carry, jnp.arange(blocks * width).reshape(blocks, width))[0]
 
 
 def moving_parts(primals: T, tangents: T) -> tuple[T, T, T]:

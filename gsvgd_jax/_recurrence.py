@@ -121,12 +121,12 @@ class _Linearised(NamedTuple):
         return [*found[:-1], y]
 
     def _total(self, varied: list[Array]) -> list[Array]:
-        def body(carry: tuple[Array, Array], index: Index) -> tuple[tuple[Array, Array], None]:
+        def body(index: Index, carry: tuple[Array, Array]) -> tuple[Array, Array]:
             y, term = self.step(varied, carry[0], index)
-            return (y, carry[1] + term), None
+            return y, carry[1] + term
 
         start = varied[-1], jnp.zeros(self.shape)
-        return [scan_prefix(body, start, self.length, self.limit)[0][1]]
+        return [scan_prefix(body, start, self.length, self.limit)[1]]
 
     def push_smoothly(self, tangents: list[Array]) -> list[Array]:
         return jax.jvp(self._total, (self.varied,), (tangents,))[1]

@@ -131,10 +131,10 @@ def test_the_command_takes_every_option_and_sweeps_them(tmp_path, monkeypatch, c
     assert "too large to be stable" in capsys.readouterr().err
 
     np.save("cloud.npy", x := np.array([0.3, -1.0, 2.0]))
-    assert main("study --cloud cloud.npy --out c".split()) == 0
+    assert main(["study", "--cloud", "cloud.npy", "--out", "c"]) == 0
     assert gs.open_study("c").initial_w2_squared.item() == approx(w2_on_line(x))
     np.save("cloud.npy", x[::-1] + 1e-6)
-    assert main("study --cloud cloud.npy --out c".split()) == 1
+    assert main(["study", "--cloud", "cloud.npy", "--out", "c"]) == 1
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,8 @@ The accepted steps are run again with their sizes held fixed. A Radau step is di
 its stage equations, never through the iteration that solved them.
 """
 
+import functools
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -44,7 +46,7 @@ def _step(
     def implicit() -> Array:
         h = jnp.where(live & stiff, t1 - t0, 0.0)
         solved = jnp.where(live & stiff, known[1:] - known[:1], 0.0)
-        return system.over_members(lambda *member: implicit_stages(*member, h), y, solved)
+        return system.over_members(functools.partial(implicit_stages, h=h), y, solved)
 
     def explicit() -> Array:
         return tsit5_step(field, y, field(y), jnp.where(live & ~stiff, t1 - t0, 0.0))[0]

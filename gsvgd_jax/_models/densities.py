@@ -9,10 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PyTree
 
-from .._inputs import as_array
+from .._inputs import as_array, as_tree
 from .._potentials.function import FunctionPotential
 from .._potentials.layout import AbstractLayout, entry_names, named_leaves
-from .._potentials.quadrature import as_tree
 from .._results import InputError
 
 Shapes = tuple[tuple[int, ...], ...]

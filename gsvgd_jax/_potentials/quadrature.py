@@ -11,6 +11,7 @@ from jax.core import Tracer
 from jaxtyping import Array, Int
 
 from .._control import scan_prefix, with_derivative
+from .._inputs import as_tree
 from .._results import InputError
 from .rules import Ladder, ladder
 
@@ -31,11 +32,6 @@ def as_scalar_function(fn: object, name: str, *sizes: int | tuple[()]) -> Callab
     if any(isinstance(c, Tracer) and id(c) not in leaves for c in traced.consts):
         return eqx.filter_closure_convert(lambda *x: fn(*x), *map(jnp.zeros_like, points))
     return as_tree(fn)
-
-
-def as_tree(fn: Callable) -> Callable:
-    """A bare function is no valid leaf for jax.jit or jax.grad, so it moves to the structure."""
-    return jax.tree_util.Partial(fn) if jax.tree_util.all_leaves([fn]) else fn
 
 
 def sum_over_rule(
@@ -73,6 +69,6 @@ def sum_over_rule(
         add, count = summand(level, given)
         starts = ladder(dim).starts
         longest = int(starts[-1] - starts[-2])
-        return scan_prefix(lambda sums, index: (add(index, sums), None), zero, count, longest)[0]
+        return scan_prefix(add, zero, count, longest)
 
     return with_derivative(plain, smooth, level, zero, (rules, args))

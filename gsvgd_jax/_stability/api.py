@@ -138,14 +138,13 @@ def stability_constants(
     if throw:
         raise_if_known(check_potential(V), "The potential: ")
     gap, keys = _as_radius(V, R, throw), jax.random.split(key_or_default(key), 6)
-    V, gap, kernel = eqxi.nondifferentiable(
-        (V, gap, as_kernel(kernel)), msg="stability_constants has no derivative."
-    )
+    kernel, message = as_kernel(kernel), "stability_constants has no derivative."
+    V, gap, moving = eqxi.nondifferentiable((V, gap, kernel), msg=message)
     best, optimum, curvature = check_assumptions(V, alpha, beta, keys[0], throw)
     sound = require((gap >= 0) & jnp.isfinite(gap), RESULTS.bad_radius)
     valid = first_failure(curvature.result, best.result, sound, kernel.check())
     radius = jnp.where(succeeded(valid), gap, 0.0)
-    land, error = survey(V, optimum, radius, kernel)
+    land, error = survey(V, optimum, radius, moving)
     valid = first_failure(valid, require(error <= V.tolerance, RESULTS.quadrature_inaccurate))
     if throw:
         raise_if_known(valid)

@@ -118,16 +118,17 @@ def _measure(
     members: Int[Array, "..."] | None,
     tolerance: Float[Array, ""],
     rtol: Float[Array, ""],
-    method: Method | None,
+    method: Method,
 ) -> tuple[Float[Array, "... variables"], Int[Array, "..."]]:
-    """The variables and status of one member, or of all. `method=None` is the closed form."""
+    """The variables and status of one member, or of all."""
 
     def one(knots: Array, drawn: _Drawn) -> tuple[Array, Array]:
         pair = Pair(path.members(0), eqx.tree_at(lambda p: p.knots, path, knots))
         valid = first_failure(drawn.result, outcome.result)
-        if method is None:
+        if drawn.coupling is not None:
             peak = peak_on_line(pair, drawn.coupling, rtol)
         else:
+            assert drawn.shape is not None
             peak = peak_by_solves(
                 pair,
                 drawn.shape,
@@ -176,7 +177,7 @@ def run_block(
         alone = [run_block(plan, count, indices[k : k + 1], np.zeros(1, int)) for k in wanted]
         return np.concatenate([a for a, _ in alone]), np.concatenate([b for _, b in alone])
 
-    options = tolerance, rtol, None if on_line else plan.method_for(count)
+    options = tolerance, rtol, plan.method_for(count)
     if on_line or not on_cpu():
         values, codes = _measure(path, outcome, drawn, None, *options)
         return np.asarray(values)[wanted], np.asarray(codes)[wanted]

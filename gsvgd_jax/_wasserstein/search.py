@@ -12,7 +12,6 @@ from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
@@ -108,7 +107,7 @@ def _largest(
             each = zip(tops, *map(tags, range(_WIDTH)), strict=True)
             return [jnp.maximum(top, reduce(jnp.maximum, new) | first) for top, *new in each], None
 
-        firsts = np.arange(0, size, _WIDTH, dtype=np.int32)
+        firsts = jnp.arange(0, size, _WIDTH, dtype=jnp.int32)
         tops = lax.scan(few, [top for top, _ in leaders], firsts)[0]
         pairs = zip(tops, leaders, strict=True)
         return [(top, jnp.where(top == old, where, block[0])) for top, (old, where) in pairs], None
@@ -119,7 +118,7 @@ def _largest(
         return _as_float(_tagged(_as_float(tags), _BLOCK // 2, _BLOCK)).ravel(), owner.ravel()
 
     start = [(tags, jnp.zeros(tags.shape, jnp.int32)) for tags in lowest]
-    firsts = np.arange(blocks, dtype=np.int32) * size
+    firsts = jnp.arange(blocks, dtype=jnp.int32) * size
     return [winner(*leader) for leader in lax.scan(fold, start, (firsts, y, psi))[0]]
 
 
