@@ -29,6 +29,8 @@ SINGLE_ERROR = 3e-6
 _UNROLLED = 12
 # One kernel takes _WIDTH sites. A larger block would hide more of a score behind its tag.
 _WIDTH, _BLOCK = 8, 64
+# With Σ wy = 0 and Σ wψ = 0 the largest score is never below 0, so this keeps it positive.
+_LIFT = 1 / 16
 
 
 def _as_float(bits: Int[Array, "*s"]) -> Float[Array, "*s"]:
@@ -94,7 +96,7 @@ def _largest(
     y = jnp.pad(y, (padding, (0, 0))).reshape(blocks, size, -1)
     psi = jnp.pad(psi, padding, constant_values=ABSENT).reshape(blocks, size, 1)
     shapes = jax.eval_shape(lambda *b: scores(*(x[:1] for x in prepare(*b))), y[0], psi[0])
-    lowest = [_as_bits(jnp.full(shape.shape, -0.0, shape.dtype)) for shape in shapes]
+    lowest = [_as_bits(jnp.zeros(shape.shape, shape.dtype)) for shape in shapes]
 
     def fold(leaders: list, block: tuple) -> tuple[list, None]:
         parts = prepare(*block[1:])
@@ -137,8 +139,9 @@ def largest(
 
 
 def locate(y: Points, psi: PerSite, z: Samples) -> tuple[PerSample, Owners]:
-    """maxᵢ(⟨z, yᵢ⟩ - ψᵢ) and its site. With Σ wy = 0 and Σ wψ = 0 it is never below 0."""
-    return largest(lambda y, psi: (project(y, z) - psi,), y, psi)[0]
+    """maxᵢ(⟨z, yᵢ⟩ - ψᵢ) and its site."""
+    [(best, owner)] = largest(lambda y, psi: (project(y, z) - psi,), y, psi - _LIFT)
+    return best - _LIFT, owner
 
 
 def locate_in_squares(
@@ -158,4 +161,5 @@ def locate_in_squares(
         even = lax.broadcast_in_dim(first, shape, (0, 1, 3))
         return (even + lax.broadcast_in_dim(second, shape, (0, 2, 3)),)
 
-    return _largest(halves, scores, y, psi)[0]
+    [(best, owner)] = _largest(halves, scores, y, psi - _LIFT)
+    return best - _LIFT, owner
