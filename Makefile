@@ -1,14 +1,17 @@
 PYTHON ?= python3
 CUDA ?= cuda12
+SIZE ?= quick
+JOBS ?= 1
 BIN := .venv/bin
 READY := .venv/.installed
 PYTEST := $(BIN)/pytest -n 2 --dist loadfile
+LOWEST := .venv-lowest
 
-.PHONY: demo test test-slow notebooks lint gpu
+.PHONY: demo test test-slow test-lowest notebooks bench docs lint gpu
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --editable ".[dev]"
+	$(BIN)/pip install --quiet --editable ".[dev,docs]"
 	touch $@
 
 demo: $(READY)
@@ -20,8 +23,21 @@ test: $(READY)
 test-slow: $(READY)
 	$(PYTEST) -m slow
 
+# The oldest allowed version of each direct dependency. PYTHON should be 3.11.
+test-lowest: $(READY)
+	$(BIN)/uv venv --clear --python $(PYTHON) $(LOWEST)
+	$(BIN)/uv pip install --python $(LOWEST) --resolution lowest-direct --editable ".[arviz,numpyro]"
+	$(BIN)/uv pip install --python $(LOWEST) pytest pytest-xdist pot scikit-learn statsmodels
+	$(LOWEST)/bin/pytest -n 2 --dist loadfile $(TESTS)
+
 notebooks: $(READY)
 	$(BIN)/pytest -n 2 -m slow tests/test_notebooks.py
+
+bench: $(READY)
+	$(BIN)/python benchmarks/run.py --size $(SIZE) --jobs $(JOBS) $(CASES)
+
+docs: $(READY)
+	$(BIN)/mkdocs build --strict
 
 gpu: $(READY)
 	$(BIN)/pip install --quiet "jax[$(CUDA)]"

@@ -1,8 +1,9 @@
-"""Every example in a docstring, the README, docs/ and the notebooks runs."""
+"""Every example in a docstring, the README and docs/ runs, and every function has a benchmark."""
 
 import doctest
-import json
 import re
+import subprocess
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -68,14 +69,19 @@ def test_pages(page):
     assert set(re.findall(r"\bgs\.(\w+)", text)) <= set(gs.__all__)
 
 
-@pytest.mark.parametrize(
-    "notebook", sorted((ROOT / "notebooks").glob("*.ipynb")), ids=lambda p: p.name
-)
+def test_every_public_function_has_a_benchmark(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    import cases
+
+    assert cases.uncovered() == []
+    monkeypatch.delitem(cases.CASES, "energy")
+    assert cases.uncovered() == ["energy"]
+
+
 @pytest.mark.slow
-def test_notebooks(notebook, monkeypatch):
-    monkeypatch.setenv("MPLBACKEND", "Agg")
-    cells = [
-        cell for cell in json.loads(notebook.read_text())["cells"] if cell["cell_type"] == "code"
-    ]
-    assert any("image/png" in out.get("data", {}) for cell in cells for out in cell["outputs"])
-    exec("\n".join("".join(cell["source"]) for cell in cells), {})
+def test_the_site_has_every_public_name(tmp_path):
+    pytest.importorskip("mkdocs")
+    build = "-m", "mkdocs", "build", "--strict", "--site-dir", tmp_path
+    subprocess.run([sys.executable, *build], cwd=ROOT, check=True)
+    page = (tmp_path / "api.html").read_text(encoding="utf-8")
+    assert [name for name in gs.__all__ if f'id="gsvgd_jax.{name}"' not in page] == []

@@ -1,9 +1,12 @@
 """What the subcommands' tables and figures share."""
 
 import itertools
+import tempfile
 from pathlib import Path
 
 import numpy as np
+
+from .._results import InputError
 
 
 def columns(table: dict[str, list[str]]) -> str:
@@ -24,3 +27,14 @@ def unused_figure_path(command: str) -> Path:
     numbered = (f"gsvgd-{command}-{k}.png" for k in itertools.count(2))
     names = itertools.chain([f"gsvgd-{command}.png"], numbered)
     return next(Path(name) for name in names if not Path(name).exists())
+
+
+def make_folder(folder: Path) -> None:
+    """Make the folder of --out, and learn before any work whether it can be written to."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise InputError(
+            f"--out must name a folder that can be written to, not {folder} ({error.strerror})."
+        ) from None

@@ -1,7 +1,6 @@
 """`gsvgd fit`."""
 
 import argparse
-import importlib.util
 import json
 import sys
 from typing import TYPE_CHECKING
@@ -10,8 +9,9 @@ import numpy as np
 
 from .._fit import Fit, fit
 from .._models.intervals import plot_intervals
+from .._models.optional import optional
 from .._results import InputError
-from .output import columns, formatted, unused_figure_path
+from .output import columns, formatted, make_folder, unused_figure_path
 from .targets import load_target
 
 if TYPE_CHECKING:
@@ -46,10 +46,13 @@ def _fit_table(found: Fit, summary: "pd.DataFrame") -> str:
 def run_fit(args: argparse.Namespace) -> int:
     """`gsvgd fit`. With --json, nothing else is printed, and only --out writes files."""
     potential, title, _ = load_target(args)
-    if args.khat and importlib.util.find_spec("arviz") is None:
-        raise InputError("--khat needs ArviZ. Install it with: pip install 'gsvgd_jax[arviz]'")
+    if args.khat:
+        try:
+            optional("arviz")
+        except ModuleNotFoundError as error:
+            raise InputError(f"--khat: {error}") from None
     if args.out is not None:
-        args.out.mkdir(parents=True, exist_ok=True)
+        make_folder(args.out)
     found = fit(potential, khat=args.khat)
     summary = found.summary()
     print(_fit_json(found, summary) if args.json else f"{title}\n\n{_fit_table(found, summary)}")
