@@ -267,8 +267,13 @@ def problem(rng, count, dim=1):
 @case("sup_w2_squared, d = 2", "N", 8, 256, 1.1, quick=False, dim=2)
 @case("sup_w2_squared, d = 3", "N", 8, 256, 1.5, quick=False, dim=3)
 def _(count, rng, dim):
-    args = problem(rng, count, dim)
-    job = against(lambda *a: gs.sup_w2_squared(*a).value, args, lambda: truths.sup(*args))
+    V, points, rho = problem(rng, count, dim)
+    # A gradient is checked in the first array, and a sup at t = 0 does not depend on V.
+    job = against(
+        lambda points, V, rho: gs.sup_w2_squared(V, points, rho).value,
+        (points, V, rho),
+        lambda: truths.sup(V, points, rho),
+    )
     return job if dim == 1 else job._replace(error=None)
 
 

@@ -25,11 +25,13 @@ def loss(call, args):
 def gradient_error(call, args, gradient, h=1e-3):
     """Against central differences, as the first array in `args` is scaled."""
     first, *others = jax.tree.leaves(args)
-    ahead, behind = (
-        loss(call, jax.tree.unflatten(jax.tree.structure(args), [first * s, *others]))
-        for s in (1 + h, 1 - h)
-    )
-    return relative(jnp.vdot(jax.tree.leaves(gradient)[0], first), (ahead - behind) / (2 * h))
+    structure = jax.tree.structure(args)
+    values = [
+        loss(call, jax.tree.unflatten(structure, [first * (1 + k * h), *others]))
+        for k in (-2, -1, 1, 2)
+    ]
+    slope = np.dot([1, -8, 8, -1], values) / (12 * h)
+    return relative(jnp.vdot(jax.tree.leaves(gradient)[0], first), slope)
 
 
 def transformed(mode, call, members):
