@@ -81,7 +81,7 @@ def once(make):
     """Share a costly input between the processes of one run."""
 
     def load():
-        file = Path(os.environ["GSVGD_BENCH_SCRATCH"]) / make.__function_
+        file = Path(os.environ["GSVGD_BENCH_SCRATCH"]) / make.__name__
         with FileLock(file.with_suffix(".lock")):
             if not file.exists():
                 file.write_bytes(pickle.dumps(make()))

@@ -51,7 +51,8 @@ class Stars(markdown.Extension):
     """The star of ρ* or H* starts no emphasis."""
 
     def extendMarkdown(self, md):
-        md.inlinePatterns.register(SimpleTextInlineProcessor(r"(?<=\b\w)(\*)"), "star", 65)
+        after_a_symbol = r"(?<=\w)(?<![A-Za-z]{2})(\*)"
+        md.inlinePatterns.register(SimpleTextInlineProcessor(after_a_symbol), "star", 65)
 
 
 def on_config(config):
