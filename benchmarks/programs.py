@@ -43,7 +43,7 @@ RACES = {
     "constants": ["whole, d = 1."],
     "scale": ["cache"],
     "sizes": ["d = 2, N = 4,096"],
-    "variants": ["kernel"],
+    "variants": ["flows"],
 }
 
 
