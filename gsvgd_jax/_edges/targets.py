@@ -113,8 +113,8 @@ def _check_numbers(args: argparse.Namespace) -> None:
         for value in given if isinstance(given, list) else [given]:
             if isinstance(value, float) and not np.isfinite(value):
                 raise InputError(f"{flag} must be finite, not {value}.")
-        if option in _POSITIVE and given is not None and given <= 0:
-            raise InputError(f"{flag} must be positive, not {given}.")
+            if option in _POSITIVE and value is not None and value <= 0:
+                raise InputError(f"{flag} must be positive, not {value}.")
 
 
 def load_target(args: argparse.Namespace) -> Target:
