@@ -14,8 +14,8 @@ from common import gs, heading, rms, row, timed
 from peers import ott_w2, pot_w2
 
 GOAL = 1e-3
-# A peer is given up on once one call takes this many seconds.
-PATIENCE = 8.0
+# A peer is given up on once one call takes this many seconds, and this many times as long as ours.
+PATIENCE, LEAD = 4.0, {2: 20, 3: 20, 5: 10, 10: 10}
 
 
 def problems(dim, count):
@@ -38,9 +38,10 @@ def measure(solve, clouds):
         times.append(time.perf_counter() - start)
         if np.sum(np.square(errors)) > len(clouds) * GOAL**2:
             break
-    if rms(errors) <= GOAL and times[0] > 1.5 * times[-1]:
+    if rms(errors) <= GOAL and times[0] > 1.5 * times[-1] and len(times) > 2:
         times[0] = timed(lambda: solve(*clouds[0][:3], 0), 0)[1]
-    return float(np.median(times)), rms(errors)
+    # The first call may have compiled.
+    return float(np.median(times) if len(times) > 2 else min(times)), rms(errors)
 
 
 def ours(clouds, rtol):
@@ -50,32 +51,42 @@ def ours(clouds, rtol):
     def solve(points, mean, cov, seed):
         return gs.w2_squared(points, laws[seed], key=keys[seed], rtol=rtol).value
 
-    measure(solve, clouds)
-    return sorted(measure(solve, clouds) for _ in range(3))[1]
+    solve(*clouds[0][:3], 0)
+    repeats = 5 if len(clouds[0][0]) <= 256 else 1
+    return sorted(measure(solve, clouds) for _ in range(repeats))[repeats // 2]
 
 
-def best_ott(clouds):
-    count, spent = len(clouds[0][0]), 0.0
-    first = int(np.clip(2 * np.log2(count / 64), -2, 4))
-    for rung in range(first, 20):
-        steps = round(200 * 2 ** (rung / 2))
-        # Evaluating the dual is allowed a tenth of the work, or more if that is what fails.
-        for power in (round(np.log2(150 * steps)), round(np.log2(600 * steps))):
-            errors = []
-            for rate in (0.01, 0.025, 0.06) if count <= 256 else (0.008, 0.025):
+def ott_rung(clouds, rung):
+    """The time and the error of ott's best settings at so many steps."""
+    steps, least = round(200 * 2 ** (rung / 2)), np.inf
+    # Evaluating the dual is allowed a tenth of the work, or more if that is what fails.
+    for power in (round(np.log2(150 * steps)), round(np.log2(600 * steps))):
+        for rate in (0.01, 0.025, 0.06) if len(clouds[0][0]) <= 256 else (0.008, 0.025):
 
-                def solve(*problem, setting=(steps, power, rate)):
-                    return ott_w2(*problem[:3], *setting, problem[3])[0]
+            def solve(*problem, setting=(steps, power, rate)):
+                return ott_w2(*problem[:3], *setting, problem[3])[0]
 
-                spent, error = measure(solve, clouds)
-                errors.append(error)
-                if error <= GOAL:
-                    return spent, error
-            if min(errors) > 1.5 * GOAL:
-                break
-        if spent > PATIENCE:
+            spent, error = measure(solve, clouds)
+            if (least := min(least, error)) <= GOAL:
+                return spent, error
+        if least > 1.5 * GOAL:
             break
-    return -spent, min(errors)
+    return spent, least
+
+
+def best_ott(clouds, patience):
+    """From a guess at the steps needed, down while ott reaches the goal, or up until it does."""
+    pace = timed(lambda: ott_w2(*clouds[0][:3], 200, 15, 0.01), 1)[2]
+    affordable = int(np.ceil(2 * np.log2(patience / pace)))
+    rung = min(int(np.clip(2.4 * np.log2(len(clouds[0][0]) / 64), -2, None)), affordable)
+    found = ott_rung(clouds, rung)
+    if found[1] <= GOAL:
+        while (lower := ott_rung(clouds, rung := rung - 1))[1] <= GOAL:
+            found = lower
+        return found
+    while found[1] > GOAL and found[0] < patience:
+        found = ott_rung(clouds, rung := rung + 1)
+    return found if found[1] <= GOAL else (-found[0], found[1])
 
 
 def best_pot(clouds, patience):
@@ -83,7 +94,7 @@ def best_pot(clouds, patience):
         spent, error = measure(lambda *p, k=power: pot_w2(*p[:3], k, p[3]), clouds)
         if error <= GOAL:
             return spent, error
-        if spent > patience / 2:
+        if spent > patience / 3:
             break
     return -spent, error
 
@@ -98,11 +109,11 @@ def main(cases):
     for dim, count in cases:
         clouds = list(problems(dim, count))
         certified = loosest = ours(clouds, 1e-3)
-        for rtol in (2e-3, 3e-3, 5e-3, 1e-2, 2e-2):
+        for rtol in (2e-3, 3e-3, 5e-3, 1e-2, 2e-2) if count <= 1024 else (3e-3,):
             if (found := ours(clouds, rtol))[1] > GOAL:
                 break
             loosest = min(loosest, found)
-        ott = best_ott(clouds)
+        ott = best_ott(clouds, max(PATIENCE, LEAD.get(dim, 10) * certified[0]))
         pot = best_pot(clouds, abs(ott[0]))
         # POT is left behind once its next rung would cost more than ott's answer.
         peer = ott[0] if pot[0] < 0 else min(abs(ott[0]), pot[0])

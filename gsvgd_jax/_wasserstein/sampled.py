@@ -80,7 +80,7 @@ def match_by_sampling(
     count, dim = sites.y.shape
     blocks = blocks_of(sites)
     # The fewer the dimensions, the more a lattice gains from being plain, and from being large.
-    side, groups = 1 if dim <= 4 else 8, 8 if dim <= 7 else 16
+    side, groups = (1, 8) if dim <= 5 else (8, 16)
     fewest = max(math.ceil(_POINTS_PER_SITE * count / (groups * CHUNK)), side // 4)
     most = _MAX_SCORES / (groups * CHUNK * (count + 64) * (1 + dim / 4))
     # The noise falls as chunks^-order.
