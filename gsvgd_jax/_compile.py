@@ -21,10 +21,15 @@ _SERIAL = {**_WIDE, "xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
 _LIGHT = {**_WIDE, "xla_cpu_use_fusion_emitters": False, "xla_backend_optimization_level": 1}
 
 
+def on_cpu() -> bool:
+    """Whether JAX computes on the CPU by default."""
+    return jax.default_backend() == "cpu"
+
+
 @functools.cache
 def _applies(name: str, value: Any) -> bool:
     """Whether this backend, in this version, has the option."""
-    if jax.default_backend() != "cpu":
+    if not on_cpu():
         return False
     try:
         jax.jit(lambda: None).lower().compile({name: value})

@@ -19,6 +19,12 @@ def if_any(needed: Bool[Array, ""], compute: Callable[[], T], otherwise: Callabl
     return lax.cond(eqxi.unvmap_any(needed), compute, otherwise)
 
 
+def one_at_a_time(function: Callable[..., T], *args: object) -> T:
+    """`function(*args)`, for each member of a batch in turn. It may close over no traced value."""
+    arrays, rest = eqx.partition(args, eqx.is_array)
+    return jax.custom_batching.sequential_vmap(lambda a: function(*eqx.combine(a, rest)))(arrays)
+
+
 def select(which: Bool[Array, ""], a: T, b: T) -> T:
     """`a` if `which`, else `b`, leaf by leaf."""
     return jax.tree.map(lambda x, y: jnp.where(which, x, y), a, b)

@@ -54,7 +54,7 @@ class Gaussian(eqx.Module):
 
     def from_standard(self, z: Float[Array, "n d"]) -> Float[Array, "n d"]:
         """mean + Lz for each row z: the image of points drawn for N(0, I)."""
-        return self.mean[None, :] + matmul(z, self.root.T)
+        return _from_standard(self, z)
 
     def log_prob(self, x: object) -> Float[Array, "..."]:
         """The log density at `x`, of shape (..., d)."""
@@ -64,6 +64,11 @@ class Gaussian(eqx.Module):
         z = solve_triangular(root, (rows - self.mean[None, :]).T, lower=True)
         constant = jnp.sum(jnp.log(jnp.diagonal(root))) + self.dim * math.log(2 * math.pi) / 2
         return (-jnp.sum(z**2, axis=0) / 2 - constant).reshape(batch)
+
+
+@jax.jit
+def _from_standard(rho: Gaussian, z: Float[Array, "n d"]) -> Float[Array, "n d"]:
+    return rho.mean[None, :] + matmul(z, rho.root.T)
 
 
 @light_jit

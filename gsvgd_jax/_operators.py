@@ -4,6 +4,7 @@ A point q = (μ, A), with A = Σ^½, or a vector (u, H), is flattened to n = d +
 the first part, then the upper triangle of the second by rows, with off-diagonal entries times √2.
 """
 
+import functools
 import math
 from collections.abc import Callable
 
@@ -11,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import lineax as lx
 import numpy as np
+from jax.tree_util import Partial
 from jaxtyping import Array, Float
 
 from ._compile import light_jit
@@ -38,9 +40,13 @@ def to_flat(u: object, H: object) -> Flat:
     [1.0, 2.0, 3.0, 0.0, 4.0]
     """
     u = as_array(u, "u", "d")
+    return _flatten(u, as_array(H, "H", len(u), len(u)))
+
+
+@jax.jit
+def _flatten(u: Vector, H: Matrix) -> Flat:
     rows, columns, weights = _triangle(len(u))
-    H = symmetrise(as_array(H, "H", len(u), len(u)))
-    return jnp.concatenate([u, weights * H[rows, columns]])
+    return jnp.concatenate([u, weights * symmetrise(H)[rows, columns]])
 
 
 def from_flat(flat: object) -> tuple[Vector, Matrix]:
@@ -53,6 +59,11 @@ def from_flat(flat: object) -> tuple[Vector, Matrix]:
     dim = (math.isqrt(8 * len(flat) + 9) - 3) // 2
     if dim * (dim + 3) != 2 * len(flat):
         raise InputError(f"`flat` has {len(flat)} entries, which is not d + d(d + 1)/2 for any d.")
+    return _unflatten(flat, dim)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _unflatten(flat: Flat, dim: int) -> tuple[Vector, Matrix]:
     rows, columns, weights = _triangle(dim)
     position = np.zeros((dim, dim), int)
     position[rows, columns] = position[columns, rows] = np.arange(len(rows))
@@ -82,17 +93,24 @@ def flat_mobility(q: Flat, v: Flat, kernel: AbstractKernel | None = None) -> Fla
 
 
 @light_jit
-def _derivative(function: Callable, fixed: tuple, q: Flat, v: Flat) -> Flat:
-    return jax.jvp(lambda q: function(*fixed, q), (q,), (v,))[1]
+def _derivative(function: Callable[[Flat], Flat], q: Flat, v: Flat) -> Flat:
+    return jax.jvp(function, (q,), (v,))[1]
+
+
+@light_jit
+def _coordinates(rho: Gaussian) -> Flat:
+    return to_flat(rho.mean, spd_root(rho.cov))
 
 
 def _point(V: AbstractPotential, rho: Gaussian) -> Flat:
     checked = expectations(V, rho, throw=False).result
-    return deliver(to_flat(rho.mean, spd_root(rho.cov)), checked, throw=True)
+    return deliver(_coordinates(rho), checked, throw=True)
 
 
-def _operator(product: Callable[[Flat], Flat], q: Flat, *tags: object) -> lx.AbstractLinearOperator:
-    return lx.FunctionLinearOperator(product, jax.ShapeDtypeStruct(q.shape, q.dtype), tags)
+def _operator(product: Partial, q: Flat, *tags: object) -> lx.AbstractLinearOperator:
+    # `product` is a pytree, so lineax need not trace it to find its arrays.
+    shape = jax.ShapeDtypeStruct(q.shape, q.dtype)
+    return lx.FunctionLinearOperator(product, shape, tags, closure_convert=False)
 
 
 def energy_gradient(V: AbstractPotential, rho: Gaussian) -> Flat:
@@ -112,7 +130,7 @@ def energy_hessian(V: AbstractPotential, rho: Gaussian) -> lx.AbstractLinearOper
     [[1.0, 0.0], [0.0, 2.0]]
     """
     q = _point(V, rho)
-    return _operator(lambda v: _derivative(flat_gradient, (V,), q, v), q, lx.symmetric_tag)
+    return _operator(Partial(_derivative, Partial(flat_gradient, V), q), q, lx.symmetric_tag)
 
 
 def flow_field(
@@ -135,8 +153,8 @@ def flow_jacobian(
     >>> jnp.diag(gs.flow_jacobian(V, rho).as_matrix()).tolist()
     [-1.0, -2.0]
     """
-    q, fixed = _point(V, rho), (V, as_kernel(kernel))
-    return _operator(lambda v: _derivative(flat_field, fixed, q, v), q)
+    q = _point(V, rho)
+    return _operator(Partial(_derivative, Partial(flat_field, V, as_kernel(kernel)), q), q)
 
 
 def mobility_operator(
@@ -147,6 +165,6 @@ def mobility_operator(
     >>> gs.mobility_operator(gs.Gaussian([0.0], [[1.0]])).as_matrix().tolist()
     [[1.0, 0.0], [0.0, 1.0]]
     """
-    rho = as_gaussian(rho, "rho")
-    q = to_flat(rho.mean, spd_root(rho.cov))
-    return _operator(lambda v: flat_mobility(q, v, kernel), q, lx.positive_semidefinite_tag)
+    q = _coordinates(as_gaussian(rho, "rho"))
+    product = Partial(flat_mobility, q, kernel=as_kernel(kernel))
+    return _operator(product, q, lx.positive_semidefinite_tag)

@@ -89,9 +89,9 @@ def whitened_error(mean, cov, true_mean, true_cov):
 def w2_on_line(x, mean=0.0, sd=1.0, weights=None):
     """W₂² from points on a line to N(mean, sd²)."""
     order = np.argsort(x)
-    w = np.full(len(x), 1 / len(x)) if weights is None else weights[order] / weights.sum()
-    edges = norm.ppf(np.concatenate([[0], np.cumsum(w)[:-1], [1]]))
-    x = np.asarray(x)[order] - mean
+    w = np.ones(len(x)) if weights is None else weights[order]
+    edges = norm.ppf(np.concatenate([[0], np.cumsum(w)[:-1] / w.sum(), [1]]))
+    x, w = np.asarray(x)[order] - mean, w / w.sum()
     return w @ x**2 + sd**2 + 2 * sd * x @ np.diff(norm.pdf(edges))
 
 

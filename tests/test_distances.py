@@ -57,3 +57,12 @@ def test_the_curve_is_within_its_error_at_every_time(dim, against):
         assert abs(curve.value[k] - truth.value) <= curve.error[k] + 1e-6 * truth.value
     assert (curve.error <= 1e-3 * curve.value).all()
     assert curve.num_solves <= (1 if dim == 1 else 40)
+
+
+@pytest.mark.slow
+def test_an_accelerators_assignment_is_the_cpus():
+    from gsvgd_jax._wasserstein.with_ott import ott_assignment
+
+    x, y = np.random.default_rng(0).normal(size=(2, 30, 2))
+    cost = np.sum((x[:, None] - y[None]) ** 2, axis=-1)
+    np.testing.assert_allclose(ott_assignment(cost), gs.cloud_w2_squared(x, y).plan)

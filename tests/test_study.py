@@ -108,7 +108,7 @@ def test_a_stored_study_opens_resumes_and_extends(tmp_path):
     before = {file: file.stat().st_mtime_ns for file in tmp_path.glob("*.nc")}
     extended = gs.study(*EXAMPLE, [4, 8], 600, out=tmp_path)
     assert all(file.stat().st_mtime_ns == time for file, time in before.items())
-    assert (tmp_path / "N8_100-599.nc").exists()
+    assert sum(xr.load_dataset(file).replicate.size for file in tmp_path.glob("N8_*")) == 600
     xr.testing.assert_equal(extended, gs.study(*EXAMPLE, [4, 8], 600))
     xr.testing.assert_equal(gs.open_study(tmp_path), extended)
 

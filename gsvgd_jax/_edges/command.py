@@ -141,8 +141,18 @@ def _run(args: argparse.Namespace) -> int:
         with interruptible():
             return commands[args.command](args)
     except (InputError, SolverError, OSError) as error:
-        print("gsvgd: error:", *str(error).split(), file=sys.stderr, flush=True)
+        _complain(error)
         if isinstance(error, ProcessLostError):
             # JAX's own shutdown would wait for the lost process, and then abort.
             os._exit(1)
-        return 1
+    except (MemoryError, jax.errors.JaxRuntimeError) as error:
+        if not isinstance(error, MemoryError) and "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        _complain(f"Out of memory; try a smaller problem or batch size. {error}")
+    return 1
+
+
+def _complain(error: object) -> None:
+    if isinstance(error, OSError) and error.strerror:
+        error = f"{error.filename}: {error.strerror}" if error.filename else error.strerror
+    print("gsvgd: error:", *str(error).split(), file=sys.stderr, flush=True)

@@ -29,12 +29,24 @@ def unused_figure_path(command: str) -> Path:
     return next(Path(name) for name in names if not Path(name).exists())
 
 
-def make_folder(folder: Path) -> None:
-    """Make the folder of --out, and learn before any work whether it can be written to."""
+def _require_writable(folder: Path, demand: str, make: bool = False) -> None:
     try:
-        folder.mkdir(parents=True, exist_ok=True)
+        if make:
+            folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
     except OSError as error:
-        raise InputError(
-            f"--out must name a folder that can be written to, not {folder} ({error.strerror})."
-        ) from None
+        raise InputError(f"{demand} ({error.strerror}).") from None
+
+
+def make_folder(folder: Path) -> None:
+    """Make the folder of --out, and learn before any work whether it can be written to."""
+    demand = f"--out must name a folder that can be written to, not {folder}"
+    _require_writable(folder, demand, make=True)
+
+
+def require_file(file: Path, flag: str) -> None:
+    """Learn before any work whether `file` can be written."""
+    demand = f"{flag} must name a file in a folder that exists and can be written to, not {file}"
+    if file.is_dir():
+        raise InputError(f"{demand}.")
+    _require_writable(file.resolve().parent, demand)

@@ -13,6 +13,8 @@ from .._results import InputError, SolverError
 from .._stability.api import check_assumptions, stability_constants
 from .._stability.constants import FIGURES, LOGARITHMS
 from .._studies.draws import as_seed
+from .._wasserstein.engines import MAX_DIM
+from .output import require_file
 from .targets import load_start, load_target
 from .variants import describe, load_kernel
 
@@ -67,11 +69,13 @@ def run_reproduce(args: argparse.Namespace) -> int:
     names = list(dict.fromkeys(args.claims or CLAIMS))
     if unknown := [name for name in names if name not in CLAIMS]:
         raise InputError(f"Unknown claim {unknown[0]!r}; choose from {', '.join(CLAIMS)}.")
-    report = args.report or REPORT
-    if report.is_dir() or not report.resolve().parent.is_dir():
-        raise InputError(f"--report must name a file in a folder that exists, not {report}.")
+    require_file(report := args.report or REPORT, "--report")
 
     target, epsilon = load_target(args), 0.1 if args.epsilon is None else args.epsilon
+    if target.potential.dim > MAX_DIM:
+        raise InputError(
+            f"The claims are limited to d <= {MAX_DIM}, but d = {target.potential.dim}."
+        )
     any_dim = args.target is None and args.dim is None
     own = None if any_dim else target.potential
     lab = Lab(own, epsilon=epsilon, full=args.size == "full", seed=args.seed)

@@ -127,4 +127,9 @@ def vector_field(t: ArrayLike, y: States, args: object) -> States:
     >>> gs.vector_field(0.0, jnp.array([[2.0, 1.0]]), gs.Quadratic([0.0], [[1.0]])).tolist()
     [[-8.0, -5.0]]
     """
-    return system_of(args).over_members(System.velocity, y)
+    return _velocities(system_of(args), y)
+
+
+@eqx.filter_jit
+def _velocities(system: System, states: States) -> States:
+    return system.over_members(System.velocity, states)

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from .._compile import light_jit, tuned_jit
+from .._compile import light_jit, on_cpu, tuned_jit
 from .._designs.base import AbstractDesign
 from .._flow.cloud import whiten
 from .._flow.integrate import Outcome, solve_at, solve_path
@@ -28,7 +28,7 @@ from .._sup.search import conclude, flow_settings, peak_by_solves, peak_on_line
 from .._wasserstein.engines import Method
 from .._wasserstein.line import slice_edges, slice_moments
 from .draws import replicate_keys
-from .plan import Plan, on_cpu
+from .plan import Plan
 
 # The per-replicate variables of a study, in the order in which a block returns them.
 VARIABLES = {

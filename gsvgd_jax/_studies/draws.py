@@ -3,10 +3,11 @@
 import jax
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
+from .._compile import tuned_jit
 from .._designs.base import AbstractDesign
-from .._designs.draws import IIDDesign, as_design
+from .._designs.draws import as_design
 from .._gaussian import Gaussian, as_gaussian
-from .._inputs import as_count
+from .._inputs import as_count, dynamic
 from .._results import InputError
 
 
@@ -32,9 +33,14 @@ def replicate_points(
     (8, 1)
     """
     rho0, n = as_gaussian(rho0, "rho0"), as_count(n, "n")
-    keys = replicate_keys(as_seed(seed), n, as_count(replicate, "replicate", 0))
-    return (
-        IIDDesign().place(rho0, n, keys[0])
-        if design is None
-        else as_design(design).draw(rho0, n, keys[0])
-    )
+    if design is not None:
+        as_design(design).require(n, rho0.dim)
+    numbers = as_seed(seed), as_count(replicate, "replicate", 0)
+    return _points(as_design(design), rho0, n, *map(dynamic, numbers))
+
+
+@tuned_jit
+def _points(
+    design: AbstractDesign, rho0: Gaussian, count: int, seed: Int[Array, ""], index: Int[Array, ""]
+) -> Float[Array, "n d"]:
+    return design.place(rho0, count, replicate_keys(seed, count, index)[0])

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Int, PyTree
 
-from .._compile import tuned_jit
+from .._compile import on_cpu, tuned_jit
 from .._designs.base import AbstractDesign
 from .._designs.draws import as_design
 from .._gaussian import Gaussian, as_gaussian
@@ -26,7 +26,7 @@ from .draws import replicate_keys
 
 def _over(function: Callable, indices: Int[Array, " K"]) -> PyTree:
     """Map over replicates: in turn on a CPU, where solves gain nothing from a batch."""
-    return jax.lax.map(function, indices, batch_size=None if jax.default_backend() == "cpu" else 64)
+    return jax.lax.map(function, indices, batch_size=None if on_cpu() else 64)
 
 
 @tuned_jit

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import jax
 import psutil
 
+from .._compile import on_cpu
 from .._designs.base import AbstractDesign
 from .._flow.integrate import PATH_STEPS
 from .._flow.system import System
@@ -15,10 +16,6 @@ from .._inputs import count_numbers
 from .._wasserstein.engines import Method, choose_method
 
 _MOST_STORED = 2**26
-
-
-def on_cpu() -> bool:
-    return jax.default_backend() == "cpu"
 
 
 def workers_per_device() -> int:

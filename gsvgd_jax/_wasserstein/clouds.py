@@ -1,10 +1,12 @@
 """W₂² between two clouds."""
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float
 
-from .._compile import bulk_jit
+from .._compile import bulk_jit, on_cpu
 from .._control import envelope, frozen
 from .._inputs import as_array, as_count, as_tolerance, check_finite, dynamic
 from .._results import RESULTS, InputError, blank_unless, deliver, first_failure, require, succeeded
@@ -24,6 +26,18 @@ class CloudW2(eqx.Module):
     result: RESULTS
 
 
+def _host_assignment(cost: Float[Array, "N N"]) -> Float[Array, "N N"]:
+    """`ott_assignment` by SciPy, which is many times faster on a CPU."""
+    from scipy.optimize import linear_sum_assignment
+
+    def partners(cost: np.ndarray) -> np.ndarray:
+        return linear_sum_assignment(np.nan_to_num(cost))[1].astype(np.int32)
+
+    shape = jax.ShapeDtypeStruct(cost.shape[:1], jnp.int32)
+    found = jax.pure_callback(partners, shape, cost, vmap_method="sequential")
+    return jax.nn.one_hot(found, len(cost), dtype=float) / len(cost)
+
+
 @bulk_jit
 def _between(x: Points, y: Points, a: PerSite | None, b: PerSite | None, rtol: Scalar) -> CloudW2:
     one_to_one = a is None and b is None and len(x) == len(y)
@@ -37,7 +51,7 @@ def _between(x: Points, y: Points, a: PerSite | None, b: PerSite | None, rtol: S
     # Sinkhorn's plan is never sharp, so a distance near zero is only held to this.
     floor = (1 if one_to_one else 1e6) * rounding(frozen(a @ cost @ b))
     if one_to_one:
-        plan, gap, duals = ott_assignment(fixed), 0.0, 0.0
+        plan, gap, duals = (_host_assignment if on_cpu() else ott_assignment)(fixed), 0.0, 0.0
     else:
         plan, gap, f, g = ott_plan(fixed, *frozen((a, b, rtol, rtol * shift + floor)))
         duals = a @ f + b @ g
@@ -57,9 +71,9 @@ def cloud_w2_squared(
     rtol: float = DEFAULT_RTOL,
     throw: bool = True,
 ) -> CloudW2:
-    """The squared Wasserstein distance between `points` (N, d) and `others` (M, d), by ott-jax.
+    """The squared Wasserstein distance between `points` (N, d) and `others` (M, d).
 
-    It is exact for unweighted clouds of one size. Otherwise Sinkhorn's ε is lowered until a
+    It is exact for unweighted clouds of one size. Otherwise ott-jax's Sinkhorn ε is lowered until a
     feasible plan and feasible potentials bracket the truth within `rtol`.
 
     >>> float(gs.cloud_w2_squared([[0.0], [2.0]], [[3.0], [1.0]]).value)

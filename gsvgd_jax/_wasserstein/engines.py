@@ -6,6 +6,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import PRNGKeyArray
 
+from .._compile import on_cpu
+from .._control import one_at_a_time
 from .._results import InputError
 from .exact import match_exactly
 from .line import match_on_line
@@ -32,7 +34,7 @@ def choose_method(method: str | None, count: int, dim: int, rtol: float) -> Meth
         raise InputError(f"Exact cells are limited to d <= 3, but d = {dim}.")
     if method is None:
         # Exact cells need the host, which would stall an accelerator.
-        on_host = dim == 2 and (jax.default_backend() == "cpu" or count > _MAX_POINTS["sampled"])
+        on_host = dim == 2 and (on_cpu() or count > _MAX_POINTS["sampled"])
         method = "exact" if dim == 1 or on_host or (dim <= 3 and rtol < _EXACT_BELOW) else "sampled"
     limit = _MAX_POINTS[method][dim] if method == "exact" else _MAX_POINTS[method]
     if count > limit:
@@ -66,9 +68,22 @@ def match(
     Also returns the solution's detail: what it adds to the Bures map, in units of the cloud's
     size. Unlike ψ, that carries over to a stretched copy of the cloud.
     """
-    count, dim = y.shape
-    if dim == 1 and method == "exact":
-        return match_on_line(y[:, 0], weights), jnp.zeros(count)
+    if y.shape[1] == 1 and method == "exact":
+        return match_on_line(y[:, 0], weights), jnp.zeros(len(y))
+    # A CPU gains nothing from a batch of solves, and each would wait for the slowest.
+    problem = y, weights, goal, method, key, hint
+    return one_at_a_time(_iterate, *problem) if on_cpu() else _iterate(*problem)
+
+
+def _iterate(
+    y: Points,
+    weights: PerSite | None,
+    goal: Goal,
+    method: Method,
+    key: PRNGKeyArray,
+    hint: Hint | None,
+) -> tuple[Matching, PerSite]:
+    count = len(y)
     weights = jnp.full(count, 1 / count, float) if weights is None else weights
     # W₂² is at least about the cloud's variance over N, which sets the detail that can matter.
     resolution = jnp.maximum(1e-3 * goal.rtol / count, 1e-13)
@@ -86,4 +101,4 @@ def match(
             key, subkey = jax.random.split(key)
             guess = ott_potentials(sites, guess, subkey)
         found = match_by_sampling(sites, frame.goal(goal), guess, effort, key)
-    return frame.restore(found), found.psi - sites.bures
+    return frame.restore(found._replace(effort=jnp.asarray(found.effort))), found.psi - sites.bures

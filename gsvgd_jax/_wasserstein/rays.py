@@ -6,6 +6,7 @@ the faces' Gaussian areas without bias. It needs no bandwidth, so it serves slab
 well as round cells.
 """
 
+import functools
 import math
 
 import jax
@@ -33,23 +34,45 @@ from .search import (
 from .sites import Sites
 
 _CHORDS_PER_SITE = 16
+_DIRECTIONS = 64
 _GROUPS = 8
 
 
-def _overtakers(y: Points, psi: PerSite, z: Samples, u: Samples) -> list[tuple[PerSample, Owners]]:
-    """z's score and cell; then ahead and behind on z + tu, the first new cell and 1 / |t| there."""
+@functools.cache
+def _directions(dim: int) -> np.ndarray:
+    """(d, 64): the axes of a few frames, which are better spread than independent directions."""
+    frames = np.linalg.qr(np.random.default_rng(0).normal(size=(-(-_DIRECTIONS // dim), dim, dim)))
+    return np.hstack(list(frames[0]))[:, :_DIRECTIONS]
+
+
+def _overtakers(y: Points, psi: PerSite, z: Samples, u: Samples) -> tuple[tuple, tuple]:
+    """z's score and cell; then ahead and behind on z + tu, 1 / |t| at the first new cell, and it.
+
+    The points share a few directions, so that each site's slope along them is found only once.
+    """
     best, owner = locate(y, psi, z)
-    own = y[owner].T
+    own, shape = y[owner].T, (1, 2, z.shape[1] // _DIRECTIONS, _DIRECTIONS)
     # Rounding must not let the owner overtake itself.
     slack = 1e-12 if y.dtype == jnp.float64 else SINGLE_ERROR
-    score, slope = sum_rows(own * z) - psi[owner] + slack, sum_rows(own * u)
+    top, slope = (
+        x.reshape(1, *shape[2:])
+        for x in (sum_rows(own * z) - psi[owner] + slack, sum_rows(own * u))
+    )
+    grid, signs = z.reshape(len(z), *shape[2:]), jnp.array([1, -1], y.dtype)
 
-    def nearness(y: Array, psi: Array) -> tuple[Array, Array]:
-        gain, lead = project(y, u) - slope[None, :], score[None, :] + psi - project(y, z)
-        rate = gain.astype(jnp.float32) / (abs(lead).astype(jnp.float32) + 1e-20)
-        return rate, -rate
+    def prepare(y: Array, psi: Array) -> tuple[Array, Array]:
+        lead = abs(top + psi[:, :, None] - project(y, grid)) + 1e-20
+        gain = project(y, u[:, :_DIRECTIONS])
+        return 1 / lead, gain
 
-    return [(best, owner), *largest(nearness, y, psi)]
+    def spread(x: Array, *axes: int) -> Array:
+        return lax.broadcast_in_dim(x, shape, axes)
+
+    def nearness(closeness: Array, gain: Array) -> Array:
+        rise = spread(gain, 0, 3) - spread(slope, 0, 2, 3)
+        return rise * spread(signs, 1) * spread(closeness, 0, 2, 3)
+
+    return (best, owner), largest(prepare, nearness, y, psi)
 
 
 def _exits(
@@ -57,15 +80,14 @@ def _exits(
 ) -> tuple[Faces, PerSample, Owners]:
     """The two faces on each line z + tu, scaled as one sample; and z's score and cell."""
     y, dim = sites.y, len(z)
-    (best, owner), (ahead, front), (behind, back) = in_precision(double, _overtakers, y, psi, z, u)
-    own = y[owner].T
-    ts = jnp.stack([1 / jnp.maximum(ahead, 1e-2), -1 / jnp.maximum(behind, 1e-2)])
+    (best, owner), (rates, others) = in_precision(double, _overtakers, y, psi, z, u)
+    own, others = y[owner].T, others.reshape(2, -1)
+    ts = np.array([[1.0], [-1.0]]) / jnp.maximum(rates.reshape(2, -1), 1e-2)
     along = ts + sum_rows(z * u)[None, :]
     cdf = lax.erf(along / math.sqrt(2)) / 2
     mean_cosine = math.exp(math.lgamma(dim / 2) - math.lgamma((dim + 1) / 2)) / math.sqrt(math.pi)
     # Each face is met from both of its sides.
     areas = normal_density(along) / (2 * mean_cosine * jnp.maximum(cdf[:1] - cdf[1:], 1e-9))
-    others = jnp.stack([front, back])
     distances = jnp.sqrt(sum_rows((y.T[:, others] - own[:, None, :]) ** 2))
     conductance = jnp.where(sites.present[others] & (distances > 0), areas / distances, 0.0)
     moment = conductance[..., None] * (z.T[None] + ts[..., None] * u.T[None])
@@ -116,8 +138,7 @@ def estimate_faces(
 
     z = lax.scan(next_chunk, rule.chunk(jnp.zeros((), int))[0], jnp.arange(chunks))[1].astype(float)
     z = z.reshape(-1, together, dim, CHUNK).swapaxes(1, 2).reshape(-1, dim, together * CHUNK)
-    u = np.random.default_rng(0).normal(size=z.shape[1:])
-    u = jnp.asarray(u / np.linalg.norm(u, axis=0))
+    u = jnp.asarray(np.tile(_directions(dim), z.shape[2] // _DIRECTIONS))
 
     faces, best, owner = lax.map(lambda z: _exits(sites, psi, z, u, double), z)
     i, j, conductance, moment = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), faces)

@@ -81,66 +81,51 @@ def in_precision(double: Bool[Array, ""], search: Callable[..., T], *arrays: Arr
     return if_any(double, lambda: run("float64"), lambda: run("float32"))
 
 
-def _largest(
-    prepare: Callable[[Array, Array], tuple], scores: Callable[..., tuple], y: Points, psi: PerSite
-) -> list[tuple[PerSample, Owners]]:
-    """For each array of `scores(*parts)`: its positive maximum over sites, and where.
+def largest(
+    prepare: Callable[[Array, Array], tuple], score: Callable[..., Array], y: Points, psi: PerSite
+) -> tuple[PerSample, Owners]:
+    """The positive maximum over sites of `score(*parts)`, and its site; both flattened.
 
-    `prepare(y, ψ)` gives the parts of a block of sites, along their first axis, and `scores` sees
+    `prepare(y, ψ)` gives the parts of a block of sites, along their first axis, and `score` sees
     one site's. The inner loop makes XLA store those parts, and not make them again for each score.
+    A reshape within `score` would keep that loop from vectorising.
     """
     count = len(y)
     blocks = -(-count // _BLOCK)
-    rounds = -(-count // (blocks * _WIDTH))
-    size, padding = rounds * _WIDTH, (0, blocks * rounds * _WIDTH - count)
+    size = -(-count // (blocks * _WIDTH)) * _WIDTH
+    padding = (0, blocks * size - count)
     y = jnp.pad(y, (padding, (0, 0))).reshape(blocks, size, -1)
     psi = jnp.pad(psi, padding, constant_values=ABSENT).reshape(blocks, size, 1)
-    shapes = jax.eval_shape(lambda *b: scores(*(x[:1] for x in prepare(*b))), y[0], psi[0])
-    lowest = [_as_bits(jnp.zeros(shape.shape, shape.dtype)) for shape in shapes]
 
-    def fold(leaders: list, block: tuple) -> tuple[list, None]:
+    def fold(leader: tuple[Array, Array], block: tuple) -> tuple[tuple, None]:
         parts = prepare(*block[1:])
 
-        def few(tops: list, first: Int[Array, ""]) -> tuple[list, None]:
-            def tags(k: int) -> list[Array]:
-                own = (_row(x, first + k) for x in parts)
-                return [_tagged(score, k, _BLOCK) for score in scores(*own)]
+        def few(top: Array, first: Int[Array, ""]) -> tuple[Array, None]:
+            scores = (score(*(_row(x, first + k) for x in parts)) for k in range(_WIDTH))
+            tags = (_tagged(each, k, _BLOCK) for k, each in enumerate(scores))
+            return jnp.maximum(top, reduce(jnp.maximum, tags) | first), None
 
-            each = zip(tops, *map(tags, range(_WIDTH)), strict=True)
-            return [jnp.maximum(top, reduce(jnp.maximum, new) | first) for top, *new in each], None
+        top = lax.scan(few, leader[0], jnp.arange(0, size, _WIDTH, dtype=jnp.int32))[0]
+        return (top, jnp.where(top == leader[0], leader[1], block[0])), None
 
-        firsts = jnp.arange(0, size, _WIDTH, dtype=jnp.int32)
-        tops = lax.scan(few, [top for top, _ in leaders], firsts)[0]
-        pairs = zip(tops, leaders, strict=True)
-        return [(top, jnp.where(top == old, where, block[0])) for top, (old, where) in pairs], None
-
-    def winner(tags: Array, first: Array) -> tuple[PerSample, Owners]:
-        owner = jnp.minimum(first + (tags & _mask(_BLOCK)).astype(jnp.int32), count - 1)
-        # The middle of what the tag hides is unbiased.
-        return _as_float(_tagged(_as_float(tags), _BLOCK // 2, _BLOCK)).ravel(), owner.ravel()
-
-    start = [(tags, jnp.zeros(tags.shape, jnp.int32)) for tags in lowest]
-    firsts = jnp.arange(blocks, dtype=jnp.int32) * size
-    return [winner(*leader) for leader in lax.scan(fold, start, (firsts, y, psi))[0]]
-
-
-def largest(
-    scores: Callable[[Array, Array], tuple[Float[Array, "n m"], ...]], y: Points, psi: PerSite
-) -> list[tuple[PerSample, Owners]]:
-    """For each array that `scores(y, ψ)` returns: its positive maximum over sites, and where.
-
-    `scores` sees n sites, with ψ as a column.
-    """
-
-    def same(*parts: Array) -> tuple:
-        return parts
-
-    return _largest(*((same, scores) if y.shape[1] <= _UNROLLED else (scores, same)), y, psi)
+    like = jax.eval_shape(lambda *b: score(*(x[:1] for x in prepare(*b))), y[0], psi[0])
+    start = _as_bits(jnp.zeros_like(like)), jnp.zeros(like.shape, jnp.int32)
+    tags, first = lax.scan(fold, start, (jnp.arange(blocks, dtype=jnp.int32) * size, y, psi))[0]
+    owner = jnp.minimum(first + (tags & _mask(_BLOCK)).astype(jnp.int32), count - 1)
+    # The middle of what the tag hides is unbiased.
+    return _as_float(_tagged(_as_float(tags), _BLOCK // 2, _BLOCK)).ravel(), owner.ravel()
 
 
 def locate(y: Points, psi: PerSite, z: Samples) -> tuple[PerSample, Owners]:
     """maxᵢ(⟨z, yᵢ⟩ - ψᵢ) and its site."""
-    [(best, owner)] = largest(lambda y, psi: (project(y, z) - psi,), y, psi - _LIFT)
+
+    def score(y: Array, psi: Array) -> Array:
+        return project(y, z) - psi
+
+    if len(z) <= _UNROLLED:
+        best, owner = largest(lambda *own: own, score, y, psi - _LIFT)
+    else:
+        best, owner = largest(lambda *block: (score(*block),), lambda own: own, y, psi - _LIFT)
     return best - _LIFT, owner
 
 
@@ -152,14 +137,13 @@ def locate_in_squares(
     if side == 1:
         return locate(y, psi, sides[:, 0])
 
-    # A reshape in the inner loop would keep it from vectorising.
     def halves(y: Array, psi: Array) -> tuple[Array, Array]:
         return project(y[:, 0::2], sides[0::2]) - psi[:, :, None], project(y[:, 1::2], sides[1::2])
 
-    def scores(first: Array, second: Array) -> tuple[Array]:
+    def score(first: Array, second: Array) -> Array:
         shape = 1, side, side, squares
         even = lax.broadcast_in_dim(first, shape, (0, 1, 3))
-        return (even + lax.broadcast_in_dim(second, shape, (0, 2, 3)),)
+        return even + lax.broadcast_in_dim(second, shape, (0, 2, 3))
 
-    [(best, owner)] = _largest(halves, scores, y, psi - _LIFT)
+    best, owner = largest(halves, score, y, psi - _LIFT)
     return best - _LIFT, owner
