@@ -21,7 +21,7 @@ import gsvgd_jax as gs
 d, n = {dim}, {replicates}
 problem = gs.cosine_example(0.1, d), gs.Gaussian([0.0] * d, jax.numpy.eye(d)), [256]
 gs.study(*problem, n // 10)
-print(n / min(timeit.repeat(lambda: gs.study(*problem, n), number=1, repeat=5)))
+print(n / min(timeit.repeat(lambda: gs.study(*problem, n), number=1, repeat=3)))
 """
 
 
@@ -34,22 +34,24 @@ def python(*words, cores=None, **environment):
 def cores():
     heading("d", "replicates/s, one core", "two cores", "ratio")
     available = sorted(os.sched_getaffinity(0))
-    for dim, replicates in ((1, 100_000), (2, 160)):
+    for dim, replicates in ((1, 100_000), (2, 240)):
         program = RATE.format(dim=dim, replicates=replicates)
-        one, two = (float(python("-c", program, cores=available[:k]).stdout) for k in (1, 2))
+        # In turn, so that both meet the same noise.
+        rates = [float(python("-c", program, cores=available[:k]).stdout) for k in (1, 2, 1, 2)]
+        one, two = max(rates[0::2]), max(rates[1::2])
         row(dim, one, two, two / one)
 
 
 def storing():
     """The same study with and without a folder, and the time spent writing blocks."""
     heading("replicates", "in memory, s", "stored, s", "of which writing, s", "ratio")
-    problem, write, spent = (gs.cosine_example(0.1), standard(1), [256]), folder.write_block, []
-    folder.write_block = lambda *block: spent.append(timed(lambda: write(*block), 0)[1])
+    problem, save, spent = (gs.cosine_example(0.1), standard(1), [256]), folder.Store.save, []
+    folder.Store.save = lambda store: spent.append(timed(lambda: save(store), 0)[1])
     gs.study(*problem, 2000)
-    plain = timed(lambda: gs.study(*problem, 4_000_000).slope.item(), 0)[1]
+    plain = timed(lambda: gs.study(*problem, 6_000_000).slope.item(), 0)[1]
     with tempfile.TemporaryDirectory() as out:
-        stored = timed(lambda: gs.study(*problem, 4_000_000, out=out).slope.item(), 0)[1]
-    row("4,000,000", plain, stored, sum(spent), stored / plain)
+        stored = timed(lambda: gs.study(*problem, 6_000_000, out=out).slope.item(), 0)[1]
+    row("6,000,000", plain, stored, sum(spent), stored / plain)
 
 
 def cache():

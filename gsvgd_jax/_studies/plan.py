@@ -19,9 +19,9 @@ _MOST_STORED = 2**26
 
 
 def workers_per_device() -> int:
-    """A thread for each core; on an accelerator, one to launch a block while another's runs."""
+    """A thread for each core, or for an accelerator, and one to launch a block as those run."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return -(-(cores or 1) // jax.local_device_count()) if on_cpu() else 2
+    return 1 + (-(-(cores or 1) // jax.local_device_count()) if on_cpu() else 1)
 
 
 @functools.cache
