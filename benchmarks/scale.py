@@ -15,7 +15,9 @@ from common import gs, heading, row, standard, timed
 from gsvgd_jax._studies import folder
 
 RATE = """
-import timeit, jax
+import os, timeit
+os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:{cores}])
+import jax
 jax.config.update("jax_enable_x64", True)
 import gsvgd_jax as gs
 d, n = {dim}, {replicates}
@@ -25,19 +27,17 @@ print(n / min(timeit.repeat(lambda: gs.study(*problem, n), number=1, repeat=3)))
 """
 
 
-def python(*words, cores=None, **environment):
-    pin = None if cores is None else lambda: os.sched_setaffinity(0, cores)
+def python(*words, **environment):
     options = {"env": os.environ | environment, "capture_output": True, "text": True}
-    return subprocess.run([sys.executable, *words], check=True, preexec_fn=pin, **options)
+    return subprocess.run([sys.executable, *words], check=True, **options)
 
 
 def cores():
     heading("d", "replicates/s, one core", "two cores", "ratio")
-    available = sorted(os.sched_getaffinity(0))
     for dim, replicates in ((1, 100_000), (2, 240)):
-        program = RATE.format(dim=dim, replicates=replicates)
         # In turn, so that both meet the same noise.
-        rates = [float(python("-c", program, cores=available[:k]).stdout) for k in (1, 2, 1, 2)]
+        programs = [RATE.format(dim=dim, replicates=replicates, cores=k) for k in (1, 2, 1, 2)]
+        rates = [float(python("-c", program).stdout) for program in programs]
         one, two = max(rates[0::2]), max(rates[1::2])
         row(dim, one, two, two / one)
 

@@ -15,10 +15,10 @@ ROOT = Path(__file__).resolve().parents[1]
 SECTIONS = {
     "Gaussians and targets": ("_gaussian", "_potentials"),
     "Models and fits": ("_models", "_fit", "_sensitivity"),
-    "Flows": ("_flow",),
+    "Flows and kernels": ("_flow", "_kernels"),
     "Distances": ("_wasserstein", "_sup"),
-    "Studies": ("_studies",),
-    "Geometry": ("_geometry", "_operators"),
+    "Studies": ("_studies", "_designs"),
+    "Geometry": ("_geometry", "_mobility", "_operators"),
     "Constants and bounds": ("_stability",),
     "Plots": ("_plots",),
     "Failure": ("_results",),

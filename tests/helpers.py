@@ -25,8 +25,9 @@ def approx(expected, rel=None, abs=None):
     return pytest.approx(np.asarray(expected)[()], rel, abs)
 
 
-def cases(name, label="name"):
-    return pytest.mark.parametrize("case", reference(name), ids=lambda case: str(case[label]))
+def cases(name, label="name", costly=lambda case: False):
+    chosen = [slow(case) if costly(case) else case for case in reference(name)]
+    return pytest.mark.parametrize("case", chosen, ids=lambda case: str(case[label]))
 
 
 def slow(*values):

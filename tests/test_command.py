@@ -47,7 +47,8 @@ def test_the_example_prints_a_table_and_keeps_every_figure(run, tmp_path):
     assert f"{float(data.slope):.3f}" in out
 
 
-@pytest.mark.parametrize(("name", "extra"), [("potential", []), slow("plain", ["--dim", 1])])
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "extra"), [("potential", []), ("plain", ["--dim", 1])])
 def test_a_python_file_with_its_own_start(run, tmp_path, name, extra):
     (tmp_path / "model.py").write_text(
         "import gsvgd_jax as gs\n"

@@ -35,6 +35,10 @@ COSTLY = {
     "sup_w2_squared",
     "derivatives.md",
     "flows.md",
+    "variants.md",
+    "designs.md",
+    "GradientEstimator",
+    "HessianEstimator",
     "models.md",
     "wasserstein.md",
 }

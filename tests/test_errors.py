@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import approx, standard
+from helpers import approx, slow, standard
 
 import gsvgd_jax as gs
 
@@ -63,7 +63,7 @@ BAD = {
 }
 
 
-@pytest.mark.parametrize("name", BAD)
+@pytest.mark.parametrize("name", [slow(name) if name == "collinear sup" else name for name in BAD])
 def test_bad_input_is_named(name):
     call, cause = BAD[name]
     with pytest.raises(gs.InputError, match=cause):

@@ -23,7 +23,7 @@ def test_reference_moments(case):
     assert whitened_error(flow.mean, flow.cov, case["mean"], case["cov"]) < 1e-6
 
 
-@cases("flows")
+@cases("flows", costly=lambda case: case["name"] in ("cosine_d3", "cosine_d8"))
 def test_reference_particles(case):
     flow = gs.solve_particles(gs.CosineSum(**case["potential"]), case["points"][0], case["ts"])
     np.testing.assert_allclose(flow.points, case["points"], rtol=0, atol=1e-6)
@@ -88,7 +88,7 @@ def test_the_smallest_cloud_reaches_a_limit_with_the_optimal_moments():
 
 
 @pytest.mark.parametrize(
-    "solver", [slow(dfx.Dopri8()), dfx.Kvaerno5(), gs.StructuredRadau()], ids=type
+    "solver", [slow(dfx.Dopri8()), slow(dfx.Kvaerno5()), gs.StructuredRadau()], ids=type
 )
 def test_other_solvers(solver):
     V, rho0, case = problem(1)

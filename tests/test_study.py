@@ -82,6 +82,7 @@ def test_a_replicate_depends_only_on_the_seed_its_size_and_its_index():
     assert not np.isin(gs.study(*EXAMPLE, [8], 10, seed=1).sup_w2_squared, few.sup_w2_squared).any()
 
 
+@pytest.mark.slow
 def test_failed_replicates_are_counted_and_leave_the_rest_alone():
     """This Poisson model overflows from a cloud whose variance is high, though not from rho0."""
     V, rho0 = gs.GLM([[4.0]] * 300, [1] * 300, "poisson"), standard(1)

@@ -32,7 +32,8 @@ def named(*names, large):
     return pytest.mark.parametrize("case", chosen, ids=lambda case: case["name"])
 
 
-@cases("w2")
+# Each shape compiles anew, and the other tests share those of N = 64.
+@cases("w2", costly=lambda case: np.shape(case["points"])[0] not in (1, 16, 64))
 def test_reference_values(case):
     assert_honest(solve(case), case, 1e-8 if len(case["mean"]) <= 2 else 1e-3)
 

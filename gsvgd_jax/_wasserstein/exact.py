@@ -63,7 +63,9 @@ def match_exactly(sites: Sites, goal: Goal, guess: PerSite) -> Matching:
         warm = jnp.isinf(at.objective)
         abandon = warm & ~accepted & (length < 1)
         new = new._replace(step=jnp.where(abandon, 0.0, new.step))
-        longer = jnp.where(warm, 1.0, jnp.minimum(3 * length, 1.0))
+        # A large cloud starts with a few thin cells in its tails, which a whole step would empty.
+        first = jnp.clip(1.8 * jnp.sqrt(abs(thinnest)), 0.1, 1) if len(psi) > 2048 else 1.0
+        longer = jnp.where(warm, first, jnp.minimum(3 * length, 1.0))
         return new, jnp.where(accepted, longer, length / jnp.where(warm, 2, 3)), steps + 1
 
     zero, infinity = jnp.zeros(()), jnp.array(jnp.inf, float)

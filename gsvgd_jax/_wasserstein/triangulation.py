@@ -37,7 +37,8 @@ def triangulate(lifted: Float[Array, "n d+1"]) -> Int[Array, "simplices d+1"]:
         simplices = np.zeros((capacity, width), np.int32)
         try:
             # Q12 accepts the wide merged facets of grids; the caller checks that each cell closes.
-            hull = ConvexHull(points[present], qhull_options="Q5 Q12")
+            # Q7 goes depth first, which keeps a large hull in cache.
+            hull = ConvexHull(points[present], qhull_options="Q5 Q7 Q12")
         except (QhullError, ValueError):
             return simplices
         lower = present[hull.simplices[hull.equations[:, -2] < -1e-3]]
