@@ -60,6 +60,20 @@ def pair(launch, *each, **options):
     return [launch(*words, "--process-id", k, *each[k], **options) for k in (0, 1)]
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "words",
+    [
+        "--design moment-matched --sizes 256 --replicates 20000",
+        "--dim 3 --sizes 1024 --replicates 24 --rtol 0.01",
+        "--dim 10 --sizes 16 --replicates 48 --rtol 0.01",
+    ],
+)
+def test_batched_factorisations_on_every_core_do_not_hang(tmp_path, words):
+    command = [sys.executable, "-m", "gsvgd_jax", "study", *words.split()]
+    assert subprocess.run(command, cwd=tmp_path, timeout=400).returncode == 0
+
+
 @sizes(1, 20)
 def test_a_study_killed_at_random_moments_equals_an_unbroken_one(launch, tmp_path, size):
     rng, folder, stored = np.random.default_rng(0), tmp_path / "a", {}

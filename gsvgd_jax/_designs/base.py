@@ -46,7 +46,10 @@ def _place(design: AbstractDesign, rho: Gaussian, n: int, key: PRNGKeyArray) -> 
 
 def standardise(points: Points) -> Points:
     """The nearest cloud with mean 0 and covariance I."""
-    left, _, right = jnp.linalg.svd(points - points.mean(axis=0)[None, :], full_matrices=False)
+    centred = points - points.mean(axis=0)[None, :]
+    if points.shape[1] == 1:
+        return centred / centred.std()
+    left, _, right = jnp.linalg.svd(centred, full_matrices=False)
     return len(points) ** 0.5 * left @ right
 
 

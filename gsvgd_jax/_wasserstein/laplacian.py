@@ -9,6 +9,7 @@ from jax import lax
 from jax.scipy.linalg import cho_solve
 from jaxtyping import Array, Float, Int
 
+from .._compile import on_cpu
 from .problem import PerSite, Points
 from .sites import Sites
 
@@ -96,8 +97,10 @@ def solve_laplacian(
     inside = jnp.where(block[i] == block[j], conductance, 0.0)
     local = jnp.zeros((number, size, size)).at[block[i], slot[i], slot[j]].add(-inside)
     diagonal = jnp.pad(degrees + ground, padding, constant_values=1.0)[blocks]
-    identity = jnp.broadcast_to(jnp.eye(size), local.shape)
-    local = cho_solve(_cholesky(local + local.mT + diagonal[:, :, None] * identity), identity)
+    local = local + local.mT + diagonal[:, :, None] * jnp.eye(size)[None]
+    # In a study on every core of a CPU, jaxlib can stall on a batch of factorisations.
+    together = None if on_cpu() else number
+    local = lax.map(lambda a: cho_solve(_cholesky(a), jnp.eye(size)), local, batch_size=together)
     live = sites.present[:, None]
     weak = jnp.full(number, 1e-12).at[block].add(ground * sites.present)
     coarse = _cholesky(_assemble(block[i], block[j], conductance, weak))
