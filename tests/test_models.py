@@ -265,3 +265,14 @@ def test_posteriordb(name):
     )
     assert error < 1e-3
     assert shifts.max() < shift and abs(ratios - 1).max() < stretch
+
+
+def test_stateful_transforms_find_their_columns():
+    x = np.array([1.0, 2.0, 4.0, 9.0])
+    data = {"y": [0, 1, 0, 1], "x": x, "a b": x**2}
+    V = gs.from_formula("y ~ scale(x) + I(center(`a b`) ** 2) - 1", data)
+    expected = (x - x.mean()) / x.std(ddof=1), (x**2 - np.mean(x**2)) ** 2
+    np.testing.assert_allclose(V.features, np.column_stack(expected))
+    assert gs.from_formula("y ~ poly(x, 2)", data).dim == 3
+    with pytest.raises(gs.InputError, match="no column 'z'"):
+        gs.from_formula("y ~ center(z)", data)

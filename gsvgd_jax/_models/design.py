@@ -11,6 +11,8 @@ import numpy as np
 import pandas as pd
 from formulaic.errors import FormulaicError
 from formulaic.parser.types import Factor
+from formulaic.transforms import TRANSFORMS
+from formulaic.utils.variables import get_required_variables
 
 from .._results import InputError
 from .tables import file_cells, frame_cells, interpret, refuse, tidy
@@ -36,13 +38,16 @@ def _spelled(name: str) -> str:
 def _variables(*sides: Any) -> set[str]:
     """The columns that these sides of a formula read.
 
-    formulaic's own list omits a column that shares a transform's name, and cuts names at a dot.
+    formulaic's own list omits a column that shares a transform's name, or that stands within a
+    stateful transform such as scale(x), and it cuts names at a dot.
     """
     names = set()
     for factor in (factor for side in sides for term in side for factor in term.factors):
         if factor.eval_method is Factor.EvalMethod.PYTHON:
             names.update(_QUOTED.findall(factor.expr))
             factor = Factor(_QUOTED.sub("(0)", factor.expr), eval_method="python")
+            found = {variable.root for variable in get_required_variables(factor.expr, {})}
+            names.update(map(str, found - TRANSFORMS.keys()))
         names.update(map(str, factor.required_variables))
     return {name.strip() for name in names}
 
