@@ -94,7 +94,7 @@ def best_pot(clouds, patience):
         spent, error = measure(lambda *p, k=power: pot_w2(*p[:3], k, p[3]), clouds)
         if error <= GOAL:
             return spent, error
-        if spent > patience / 3:
+        if spent > patience / 2:
             break
     return -spent, error
 

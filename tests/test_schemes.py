@@ -162,3 +162,20 @@ def test_options_that_cannot_work_are_refused():
         gs.solve_moments(*problem, step_size=0.1, solver=gs.StructuredRadau())
     with pytest.raises(gs.InputError, match="GradientEstimator"):
         gs.solve_particles(problem[0], [[0.0], [1.0]], [1.0], estimator="gradients")
+
+
+@pytest.mark.slow
+def test_a_black_box_under_every_option_is_its_exact_twin():
+    rng = np.random.default_rng(7)
+    V, rho0, points = ripples(rng, 1), gaussian(rng, 1), rng.normal(size=(6, 1))
+    options = {"kernel": gs.BuresWassersteinKernel(), "estimator": gs.HessianEstimator()}
+    for step_size in (None, 0.05):
+        box, exact = (
+            gs.sup_w2_squared(W, points, rho0, step_size=step_size, **options)
+            for W in (gs.FunctionPotential(V, 1), V)
+        )
+        assert abs(box.value - exact.value) <= box.error + exact.error
+    dense = gs.solve_particles(V, points, [2.0], step_size=0.05, dense=True, **options)
+    direct = gs.solve_particles(V, points, [0.1, 0.125, 0.15], step_size=0.05, **options).points
+    np.testing.assert_allclose(dense.evaluate([0.1, 0.125, 0.15]).points, direct, atol=1e-12)
+    np.testing.assert_allclose(direct[1], (direct[0] + direct[2]) / 2, atol=1e-12)
