@@ -65,4 +65,6 @@ def test_an_accelerators_assignment_is_the_cpus():
 
     x, y = np.random.default_rng(0).normal(size=(2, 30, 2))
     cost = np.sum((x[:, None] - y[None]) ** 2, axis=-1)
-    np.testing.assert_allclose(ott_assignment(cost), gs.cloud_w2_squared(x, y).plan)
+    np.testing.assert_allclose(
+        ott_assignment(jax.numpy.asarray(cost)), gs.cloud_w2_squared(x, y).plan
+    )

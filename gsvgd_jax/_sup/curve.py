@@ -43,7 +43,7 @@ from .solves import Memory, solve_stretched
 
 Series = Float[Array, " T"]
 
-_SOLVE_SHARE = 0.5
+_SOLVE_SHARE = 0.4
 
 
 class Curve(eqx.Module):
