@@ -114,6 +114,17 @@ def test_a_stored_study_opens_resumes_and_extends(tmp_path):
     xr.testing.assert_equal(gs.open_study(tmp_path), extended)
 
 
+def test_a_block_may_hold_scattered_replicates(tmp_path):
+    whole = gs.study(*EXAMPLE, [8], 9, out=tmp_path)
+    [file] = tmp_path.glob("*.nc")
+    xr.load_dataset(file).isel(replicate=[1, 4, 5]).drop_encoding().to_netcdf(
+        tmp_path / "N8_1-5.nc"
+    )
+    file.unlink()
+    xr.testing.assert_equal(gs.study(*EXAMPLE, [8], 9, out=tmp_path), whole)
+    xr.testing.assert_equal(gs.open_study(tmp_path), whole)
+
+
 def test_an_unfinished_study_opens_without_counting_failures(tmp_path):
     gs.study(*EXAMPLE, [4], 30, out=tmp_path)
     gs.study(*EXAMPLE, [8], 10, out=tmp_path)

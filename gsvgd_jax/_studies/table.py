@@ -81,7 +81,7 @@ class Table:
         columns = slice(None) if indices is None else _as_run(indices)
         dims = ("N", "replicate")
         variables: dict = {
-            name: (dims, self.values[k, rows, columns], {"long_name": meaning})
+            name: (dims, self.values[k][rows, columns], {"long_name": meaning})
             for k, (name, meaning) in enumerate(VARIABLES.items())
         }
         flags = {
