@@ -217,9 +217,12 @@ def test_a_sweep_over_a_closure_compiles_once(caplog):
     def target(s):
         return gs.FunctionPotential(lambda x: s * x @ x / 2, 1)
 
+    values = np.linspace(0.5, 3, 8)
     with jax.log_compiles():
-        data = gs.study(target, standard(1), [4], 5, sweep={"s": [0.5, 2.0, 3.0]}, batch_size=8)
-    assert 1 <= caplog.text.count("Compiling jit(_flow)") <= 2  # Each thread may meet it first.
+        data = gs.study(target, standard(1), [4], 5, sweep={"s": values}, batch_size=8)
+    # Threads that start together log the same program.
+    programs = {line for line in caplog.messages if "Compiling jit(_flow)" in line}
+    assert len(programs) == 1 and caplog.text.count("Compiling jit(_flow)") < len(values)
     np.testing.assert_allclose(data.final_w2_squared * data.s, data.shape_error, rtol=1e-3)
 
 
