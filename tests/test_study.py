@@ -1,3 +1,4 @@
+import contextlib
 import errno
 import os
 import warnings
@@ -13,6 +14,16 @@ from scipy.linalg import sqrtm
 import gsvgd_jax as gs
 
 EXAMPLE = gs.cosine_example(0.1), standard(1)
+
+
+@contextlib.contextmanager
+def compilations_logged():
+    """`jax.log_compiles` would miss the study's own threads."""
+    jax.config.update("jax_log_compiles", True)
+    try:
+        yield
+    finally:
+        jax.config.update("jax_log_compiles", False)
 
 
 @sizes(20_000, 400_000)
@@ -193,7 +204,7 @@ def test_a_sweep_is_its_studies_on_common_draws_with_no_new_compilation(tmp_path
         return gs.study(gs.cosine_example, start, [4, 8], 20, **options)
 
     sweep([0.1])
-    with jax.log_compiles():
+    with compilations_logged():
         data = sweep([0.3, 0.1, -0.0])
     assert "Compiling" not in caplog.text
     assert data.sup_w2_squared.dims == ("s", "N", "replicate")
@@ -218,7 +229,7 @@ def test_a_sweep_over_a_closure_compiles_once(caplog):
         return gs.FunctionPotential(lambda x: s * x @ x / 2, 1)
 
     values = np.linspace(0.5, 3, 8)
-    with jax.log_compiles():
+    with compilations_logged():
         data = gs.study(target, standard(1), [4], 5, sweep={"s": values}, batch_size=8)
     # Threads that start together log the same program.
     programs = {line for line in caplog.messages if "Compiling jit(_flow)" in line}
