@@ -82,7 +82,7 @@ def _exits(
     y, dim = sites.y, len(z)
     (best, owner), (rates, others) = in_precision(double, _overtakers, y, psi, z, u)
     own, others = y[owner].T, others.reshape(2, -1)
-    ts = np.array([[1.0], [-1.0]]) / jnp.maximum(rates.reshape(2, -1), 1e-2)
+    ts = jnp.array([[1.0], [-1.0]]) / jnp.maximum(rates.reshape(2, -1), 1e-2)
     along = ts + sum_rows(z * u)[None, :]
     cdf = lax.erf(along / math.sqrt(2)) / 2
     mean_cosine = math.exp(math.lgamma(dim / 2) - math.lgamma((dim + 1) / 2)) / math.sqrt(math.pi)
