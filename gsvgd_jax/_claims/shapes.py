@@ -1,6 +1,5 @@
 """Proposition 2.6 and Corollary 2.7: the limit cloud, and the shape that it keeps."""
 
-import equinox as eqx
 import numpy as np
 from scipy import integrate, stats
 
@@ -12,8 +11,6 @@ from .._stability.bounds import lifting_bound
 from .lab import W2_RTOL, Bench, Lab, cloud_moments, matrix_power, shape_error, w2
 from .paper import Paper
 from .verdicts import Check, Finding, agrees, at_most, holds_if, late_rate, within
-
-_field = eqx.filter_jit(vector_field)
 
 _MODE, _WIDTH = 0.95, (1 - 0.95**2) ** 0.5
 # Laws of mean 0 and variance 1, as mixtures of equal parts.
@@ -30,7 +27,7 @@ def _limit_from(bench: Bench, cloud: np.ndarray, root: np.ndarray) -> np.ndarray
     start = np.column_stack([root, mean])
 
     def field(t: float, y: np.ndarray) -> np.ndarray:
-        return np.ravel(_field(0.0, dynamic(y.reshape(start.shape)), bench.V))
+        return np.ravel(vector_field(0.0, dynamic(y.reshape(start.shape)), bench.V))
 
     span, least = (0, 2 * bench.times[-2]), 1e-11 * np.linalg.svdvals(root)[-1]
     solved = integrate.solve_ivp(field, span, start.ravel(), "LSODA", rtol=1e-10, atol=least)
