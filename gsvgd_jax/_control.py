@@ -1,5 +1,6 @@
 """Control flow and derivative rules that compose with vmap and with both modes of autodiff."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import TypeVar
@@ -11,12 +12,27 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
+from ._compile import on_cpu
+
 T = TypeVar("T")
 
 
 def if_any(needed: Bool[Array, ""], compute: Callable[[], T], otherwise: Callable[[], T]) -> T:
     """A branch that stays a branch under vmap: a batch computes if any of its members needs to."""
     return lax.cond(eqxi.unvmap_any(needed), compute, otherwise)
+
+
+def staged(compute: Callable[[], T]) -> T:
+    """`compute()`, with what it reads and what it returns held in memory.
+
+    On a CPU, XLA fuses a broadcast with the reshapes and slices around it, and then vectorises none
+    of them. It also repeats a fused value for each use. It fuses nothing across a branch.
+    """
+    if not on_cpu():
+        return compute()
+    compute = jax.jit(compute)
+    blank = functools.partial(jax.tree.map, jnp.zeros_like, compute.eval_shape())
+    return lax.cond(lax.optimization_barrier(jnp.array(True)), compute, blank)
 
 
 def one_at_a_time(function: Callable[..., T], *args: object) -> T:

@@ -32,6 +32,7 @@ class Cells(NamedTuple):
     masses: PerSite
     moments: Points
     faces: Faces
+    face_moments: Float[Array, "F d"]
     closed: Bool[Array, ""]
 
 
@@ -131,7 +132,7 @@ def measure_cells(sites: Sites, psi: PerSite) -> Cells:
     area, sideways = height * face, height * normal_density(a[1]) * rim
     moment = (area * a[0])[None, :] * e1 - sideways[None, :] * e2
 
-    pieces = Faces(i, j, area / lengths[0], (moment / lengths[0][None, :]).T)
+    pieces = Faces(i, j, area / lengths[0])
     # By the divergence theorem a first moment is a sum over faces, and plain areas sum to nothing.
     fluxes = jnp.concatenate([cone[None, :], -area[None, :] * e1, plain[None, :] * e1]).T
     totals = pieces.net(len(lifted), fluxes)[:count]
@@ -140,5 +141,5 @@ def measure_cells(sites: Sites, psi: PerSite) -> Cells:
     objective = area @ lengths[0] + jnp.where(sites.present, psi, 0.0) @ (sites.weights - masses)
 
     inner = jnp.maximum(i, j) < count
-    faces = Faces(i * inner, j * inner, pieces.conductance * inner, pieces.moment)
-    return Cells(objective, masses, moments, faces, closed)
+    faces = Faces(i * inner, j * inner, pieces.conductance * inner)
+    return Cells(objective, masses, moments, faces, (moment / lengths[0][None, :]).T, closed)

@@ -21,15 +21,11 @@ _BLOCK = 32
 
 
 class Faces(NamedTuple):
-    """Pieces of the faces between cells i and j, each with its area over |yᵢ - yⱼ|.
-
-    `moment` is that `conductance` times the piece's centre.
-    """
+    """Pieces of the faces between cells i and j, each with its area over |yᵢ - yⱼ|."""
 
     i: Int[Array, " F"]
     j: Int[Array, " F"]
     conductance: Float[Array, " F"]
-    moment: Float[Array, "F d"]
 
     def degrees(self, count: int) -> PerSite:
         """The Hessian's diagonal."""
@@ -39,9 +35,12 @@ class Faces(NamedTuple):
         """What each cell gains when `flux` passes from j to i."""
         return jnp.zeros((count, *flux.shape[1:])).at[self.i].add(flux).at[self.j].add(-flux)
 
-    def moment_change(self, step: PerSite) -> Points:
-        """How the cells' first moments change, to first order, when ψ takes this step."""
-        return self.net(len(step), self.moment * (step[self.j] - step[self.i])[:, None])
+    def moment_change(self, moments: Float[Array, "F d"], step: PerSite) -> Points:
+        """How the cells' first moments change, to first order, when ψ takes this step.
+
+        `moments` holds each piece's conductance times its centre.
+        """
+        return self.net(len(step), moments * (step[self.j] - step[self.i])[:, None])
 
 
 def blocks_of(sites: Sites) -> Int[Array, "blocks size"] | None:
@@ -86,14 +85,14 @@ def solve_laplacian(
     # H is singular along constants. This ground is too weak to matter in any other direction.
     ground = jnp.where(sites.present, 1e-7 * sites.weights + 1e-14 * jnp.abs(degrees), 1.0)
     if blocks is None:
-        return cho_solve(_cholesky(_assemble(*faces[:3], ground)), rhs)
+        return cho_solve(_cholesky(_assemble(*faces, ground)), rhs)
 
     # Two levels precondition the iteration: each block exactly, and the blocks as single nodes.
     number, size = blocks.shape
     padding = (0, blocks.size - count)
     position = jnp.zeros(blocks.size, int).at[blocks.ravel()].set(jnp.arange(blocks.size))[:count]
     block, slot = position // size, position % size
-    i, j, conductance, _ = faces
+    i, j, conductance = faces
     inside = jnp.where(block[i] == block[j], conductance, 0.0)
     local = jnp.zeros((number, size, size)).at[block[i], slot[i], slot[j]].add(-inside)
     diagonal = jnp.pad(degrees + ground, padding, constant_values=1.0)[blocks]

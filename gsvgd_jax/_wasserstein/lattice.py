@@ -1,10 +1,11 @@
 """Randomly shifted lattice rules for N(0, I), made on the device a chunk at a time.
 
-Point k is Φ⁻¹({k z / n + shift}). The objective is piecewise linear, and on it a good lattice has a
-third of the error of scrambled Sobol points in two or three dimensions, and the same in ten.
+A rule is a prime number n of squares. Square k starts at {k z / n + shift}, and its points are a
+small lattice on the even axes, times one on the odd axes. So a score at any of them is the sum of
+two numbers, whatever the dimension. Together the squares are again a lattice, and are about as
+accurate as the best plain one of as many points.
 
-A point may be widened to a square of side² points: a small lattice on the even axes, times one on
-the odd axes. A score at any of them is the sum of two numbers, whatever the dimension.
+Coordinates are in units of 2⁻³², so that their sums wrap by themselves.
 """
 
 import functools
@@ -14,12 +15,16 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int, UInt32
 from scipy import fft, special
 
-from .._control import if_any
+from .._control import staged
 
-CHUNK = 256
+# A chunk has SQUARES squares of SIDE² points for each of two independent shifts.
+SIDE, SQUARES = 16, 16
+CHUNK = 2 * SQUARES * SIDE**2
+
+Seed = UInt32[Array, " d"]
 
 
 @functools.cache
@@ -40,18 +45,17 @@ def _cyclic_order(prime: int) -> np.ndarray:
 
 def _kernel(x: np.ndarray, dim: int) -> np.ndarray:
     """That of a weighted Korobov space, along one axis."""
-    return 1 + min(0.2, 1.5 / dim) * 2 * np.pi**2 * (x % 1 * (x % 1 - 1) + 1 / 6)
+    return 1 + min(0.5, 6 / dim**1.4) * 2 * np.pi**2 * (x % 1 * (x % 1 - 1) + 1 / 6)
 
 
-@functools.cache
-def _offsets(dim: int, side: int) -> np.ndarray:
+def _offsets(dim: int) -> np.ndarray:
     """(d, side): a small lattice on the even axes, and one on the odd axes."""
-    units = np.arange(1, max(side // 2, 2), 2)
-    return units[np.arange(dim) // 2 % len(units), None] * np.arange(side) % side / side
+    units = np.array([1, 7, 3, 5])[np.arange(dim) // 2 % 4]
+    return units[:, None] * np.arange(SIDE) % SIDE / SIDE
 
 
 @functools.cache
-def _generator(prime: int, dim: int, side: int) -> np.ndarray:
+def _generator(prime: int, dim: int) -> np.ndarray:
     """z / n, one component at a time, each of least worst-case error.
 
     In the order of a primitive root, the errors of all candidates are one circular correlation.
@@ -59,14 +63,14 @@ def _generator(prime: int, dim: int, side: int) -> np.ndarray:
     """
     x, half = _cyclic_order(prime) / prime, prime // 2
     size, chosen = fft.next_fast_len(len(x), real=True), []
-    products = np.ones((2, side, half))
+    products = np.ones((2, SIDE, half))
 
     @functools.cache
     def kernel(offsets: tuple[float, ...]) -> tuple[np.ndarray, np.ndarray]:
         values = _kernel(x[None, :] + np.array(offsets)[:, None], dim)
         return values, np.fft.rfft(values, size)
 
-    for axis, offsets in enumerate(_offsets(dim, side)):
+    for axis, offsets in enumerate(_offsets(dim)):
         values, spectrum = kernel(tuple(offsets))
         product = products[axis % 2] * products[1 - axis % 2].mean(axis=0)
         errors = np.fft.irfft(np.sum(spectrum * np.fft.rfft(product, size).conj(), axis=0), size)
@@ -78,10 +82,16 @@ def _generator(prime: int, dim: int, side: int) -> np.ndarray:
     return x[chosen]
 
 
-def _wrapped(x: Float[Array, "*s"]) -> Int[Array, "*s"]:
-    """x mod 1, in units of 2⁻³², so that sums wrap by themselves."""
-    # Adding 1.5 × 2²⁰ leaves those 32 bits lowest. XLA's own conversion does not vectorise.
-    return lax.bitcast_convert_type(x - jnp.floor(x) + 1.5 * 2**20, jnp.int64).astype(jnp.int32)
+def _wrapped(x: np.ndarray) -> np.ndarray:
+    return np.round(x % 1 * 2**32).astype(np.int64).astype(np.int32)
+
+
+def reseed(seed: Seed, index: Int[Array, ""] | int) -> Seed:
+    """The `index`th of a family of unrelated seeds. It compiles far faster than `fold_in`."""
+    x = seed + jnp.asarray(index + 1).astype(seed.dtype) * np.uint32(0x9E3779B9)
+    for multiplier in (0x85EBCA6B, 0xC2B2AE35):
+        x = (x ^ (x >> 15)) * np.uint32(multiplier)
+    return x ^ (x >> 15)
 
 
 @functools.cache
@@ -103,50 +113,44 @@ def _normal_quantile(x: Int[Array, "*s"]) -> Float[Array, "*s"]:
     return u * functools.reduce(lambda total, c: total * t + c, _quantile_polynomial())
 
 
+def scattered_points(seed: Seed, first: Int[Array, ""], count: int) -> Float[Array, "d count"]:
+    """A stretch of a Kronecker sequence, which is fairly even at every length. In float32."""
+    primes = [n for n in range(2, 320) if _prime_below(n) == n][: len(seed)]
+    k = first.astype(jnp.int32) + jnp.arange(count, dtype=jnp.int32)
+    shift = seed.astype(jnp.int32)
+    cube = staged(lambda: shift[:, None] + _wrapped(np.sqrt(primes))[:, None] * k[None, :])
+    return staged(lambda: _normal_quantile(cube))
+
+
 class Lattice(NamedTuple):
-    """One rule under several independent shifts. Past the largest rule, it repeats under more."""
+    """One rule under two independent shifts. Past the largest rule, it repeats under more."""
 
     chunks: Int[Array, ""]
     period: Int[Array, ""]
     size: Int[Array, ""]
-    generator: Float[Array, " d"]
-    lap: Float[Array, " d"]  # the further shift of each repeat
-    first: Int[Array, "d side m"]  # the first chunk, in units of 2⁻³²
+    generator: Int[Array, " d"]
+    seed: Seed
 
-    @property
-    def groups(self) -> int:
-        return self.first[0].size * self.first.shape[1] // CHUNK
-
-    def chunk(
-        self, index: Int[Array, ""], sd: float = 1.0
-    ) -> tuple[Float[Array, "d side m"], Array]:
-        """In float32, the sides of each group's squares in turn, and which are not padding."""
-        squares = self.first.shape[2] // self.groups
-        laps, k = lax.div(index, self.period), lax.rem(index, self.period) * squares
-        moved = self.first + _wrapped(laps * self.lap + k * self.generator)[:, None, None]
-        real = k + jnp.arange(squares) < self.size
-        return sd * _normal_quantile(moved), jnp.tile(real, self.groups)
-
-    def first_chunk(self, sd: float) -> tuple[Float[Array, "d side m"], Array]:
-        """Within a branch: XLA would fuse it with the making of the rule, and vectorise neither."""
-        blank = jnp.zeros(self.first.shape, jnp.float32), jnp.zeros(self.first.shape[2], bool)
-        return if_any(self.chunks > 0, lambda: self.chunk(jnp.zeros((), int), sd), lambda: blank)
+    def chunk(self, index: Int[Array, ""]) -> tuple[Float[Array, "d side m"], Bool[Array, " m"]]:
+        """In float32, the sides of each shift's squares in turn, and which are not padding."""
+        laps, place = lax.div(index, self.period), lax.rem(index, self.period)
+        k = (place * SQUARES + np.tile(np.arange(SQUARES), 2)).astype(jnp.int32)
+        one, other = (reseed(self.seed, 2 * laps + n).astype(jnp.int32)[:, None] for n in (0, 1))
+        shifts = jnp.where(np.arange(2 * SQUARES)[None, :] < SQUARES, one, other)
+        corners = shifts + self.generator[:, None] * k[None, :]
+        offsets = _wrapped(_offsets(len(corners)))
+        # A lattice does badly on a few faces, which random reflections make it unlikely to meet.
+        signs = 2 * (shifts & 1) - 1
+        cube = staged(lambda: (corners[:, None, :] + offsets[:, :, None]) * signs[:, None, :])
+        return staged(lambda: _normal_quantile(cube)), k < self.size
 
 
-def lattice(least: Int[Array, ""] | int, shifts: Float[Array, "d 1+groups"], side: int) -> Lattice:
-    """The smallest rule of at least `least` chunks, of 1, 2, ..., 8, 10, 12, ...
-
-    The first of the uniform `shifts` is that between repeats.
-    """
-    dim = len(shifts)
-    counts = np.unique([m << k for m in range(1, 8) for k in range(8 if dim <= 12 else 5)])
-    if isinstance(least, int):
-        counts = counts[None, np.sum(counts[:-1] < least)]
-    primes = [_prime_below(CHUNK // side**2 * int(count)) for count in counts]
-    generators = np.array([_generator(prime, dim, side) for prime in primes])
+def lattice(least: Int[Array, ""], seed: Seed) -> Lattice:
+    """The smallest rule of at least `least` chunks, of 1, 2, ..., 8, 10, 12, ..."""
+    dim = len(seed)
+    counts = np.unique([m << k for m in range(1, 8) for k in range(7 if dim <= 12 else 4)])
+    primes = [_prime_below(SQUARES * int(count)) for count in counts]
+    generators = _wrapped(np.array([_generator(prime, dim) for prime in primes]))
     level = jnp.sum(counts[:-1] < least)
     period, size, generator = (jnp.asarray(x)[level] for x in (counts, primes, generators))
-    strides = generator[:, None, None] * np.arange(CHUNK // side**2)[None, None, :]
-    places = (strides + _offsets(dim, side)[:, :, None])[:, :, None, :] + shifts[:, None, 1:, None]
-    first = _wrapped(places).reshape(dim, side, -1)
-    return Lattice(-(-least // period) * period, period, size, generator, shifts[:, 0], first)
+    return Lattice(-(-least // period) * period, period, size, generator, seed)

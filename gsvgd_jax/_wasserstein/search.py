@@ -15,16 +15,15 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from .._control import if_any
-from .problem import ABSENT, PerSite, Points
+from .._control import if_any, staged
+from .._linalg import sum_rows
+from .problem import ABSENT, PerSite, Points, Scalar
 
 T = TypeVar("T")
 Samples = Float[Array, "d m"]
 PerSample = Float[Array, " m"]
 Owners = Int[Array, " m"]
 
-# What float32 can cost h, by taking near ties for ties, where the sites have unit size.
-SINGLE_ERROR = 3e-6
 # Up to this dimension, unrolled sums on a few sites at a time beat a matrix product.
 _UNROLLED = 12
 # One kernel takes _WIDTH sites. A larger block would hide more of a score behind its tag.
@@ -81,14 +80,14 @@ def in_precision(double: Bool[Array, ""], search: Callable[..., T], *arrays: Arr
     return if_any(double, lambda: run("float64"), lambda: run("float32"))
 
 
-def largest(
-    prepare: Callable[[Array, Array], tuple], score: Callable[..., Array], y: Points, psi: PerSite
-) -> tuple[PerSample, Owners]:
-    """The positive maximum over sites of `score(*parts)`, and its site; both flattened.
+def _leading(
+    prepare: Callable[[Array, Array], tuple], few: Callable[..., Array], y: Points, psi: PerSite
+) -> tuple[Int[Array, "*s"], Int[Array, "*s"]]:
+    """The largest of all the sites' positive tagged scores, and its site.
 
-    `prepare(y, ψ)` gives the parts of a block of sites, along their first axis, and `score` sees
-    one site's. The inner loop makes XLA store those parts, and not make them again for each score.
-    A reshape within `score` would keep that loop from vectorising.
+    `prepare(y, ψ)` gives the parts of a block of sites, along their first axis. `few(first, parts)`
+    gives the largest among those from `first` on, from a list of each one's parts. A reshape within
+    it would keep the loop from vectorising.
     """
     count = len(y)
     blocks = -(-count // _BLOCK)
@@ -97,53 +96,85 @@ def largest(
     y = jnp.pad(y, (padding, (0, 0))).reshape(blocks, size, -1)
     psi = jnp.pad(psi, padding, constant_values=ABSENT).reshape(blocks, size, 1)
 
+    def some(first: Int[Array, ""], parts: tuple) -> Array:
+        return few(first, [[_row(x, first + k) for x in parts] for k in range(_WIDTH)])
+
     def fold(leader: tuple[Array, Array], block: tuple) -> tuple[tuple, None]:
-        parts = prepare(*block[1:])
+        parts = staged(lambda: prepare(*block[1:]))
+        firsts = jnp.arange(0, size, _WIDTH, dtype=jnp.int32)
+        top = lax.scan(lambda top, k: (jnp.maximum(top, some(k, parts)), None), leader[0], firsts)[0]
+        if blocks == 1:
+            return (top, 0), None
+        return (top, jnp.maximum(leader[1], (top != leader[0]) * block[0])), None
 
-        def few(top: Array, first: Int[Array, ""]) -> tuple[Array, None]:
-            scores = (score(*(_row(x, first + k) for x in parts)) for k in range(_WIDTH))
-            tags = (_tagged(each, k, _BLOCK) for k, each in enumerate(scores))
-            return jnp.maximum(top, reduce(jnp.maximum, tags) | first), None
-
-        top = lax.scan(few, leader[0], jnp.arange(0, size, _WIDTH, dtype=jnp.int32))[0]
-        return (top, jnp.where(top == leader[0], leader[1], block[0])), None
-
-    like = jax.eval_shape(lambda *b: score(*(x[:1] for x in prepare(*b))), y[0], psi[0])
-    start = _as_bits(jnp.zeros_like(like)), jnp.zeros(like.shape, jnp.int32)
+    like = jax.eval_shape(lambda: some(jnp.int32(0), prepare(y[0], psi[0])))
+    start = jnp.zeros_like(like), jnp.zeros(like.shape, jnp.int32) if blocks > 1 else 0
     tags, first = lax.scan(fold, start, (jnp.arange(blocks, dtype=jnp.int32) * size, y, psi))[0]
-    owner = jnp.minimum(first + (tags & _mask(_BLOCK)).astype(jnp.int32), count - 1)
-    # The middle of what the tag hides is unbiased.
-    return _as_float(_tagged(_as_float(tags), _BLOCK // 2, _BLOCK)).ravel(), owner.ravel()
+    return tags[0], jnp.minimum(first + (tags & _mask(_BLOCK)).astype(jnp.int32), count - 1)[0]
 
 
-def locate(y: Points, psi: PerSite, z: Samples) -> tuple[PerSample, Owners]:
-    """maxᵢ(⟨z, yᵢ⟩ - ψᵢ) and its site."""
+def largest(
+    score: Callable[[Array, Array], Array], y: Points, psi: PerSite
+) -> tuple[PerSample, Owners]:
+    """The maximum over sites of `score(y, ψ)` (sites, m), or 0 if that is more; and its site."""
+    unrolled = y.shape[1] <= _UNROLLED
 
-    def score(y: Array, psi: Array) -> Array:
-        return project(y, z) - psi
+    def few(first: Int[Array, ""], parts: list) -> Array:
+        scores = (score(*own) if unrolled else own[0] for own in parts)
+        return reduce(jnp.maximum, (_tagged(x, k, _BLOCK) for k, x in enumerate(scores))) | first
 
-    if len(z) <= _UNROLLED:
-        best, owner = largest(lambda *own: own, score, y, psi - _LIFT)
-    else:
-        best, owner = largest(lambda *block: (score(*block),), lambda own: own, y, psi - _LIFT)
-    return best - _LIFT, owner
+    tags, owner = _leading(lambda *block: block if unrolled else (score(*block),), few, y, psi)
+    return _as_float(tags), owner
+
+
+def locate(y: Points, psi: PerSite, z: Samples) -> Owners:
+    """The site with the largest ⟨z, yᵢ⟩ - ψᵢ."""
+    return largest(lambda y, psi: project(y, z) - psi, y, psi - _LIFT)[1]
+
+
+def _score_range(y: Points, psi: PerSite) -> Scalar:
+    """What a score, or its part from some of the axes, exceeds with a chance of under 1e-10."""
+    return 6.5 * jnp.sqrt(jnp.max(sum_rows(y.T**2) * (psi < ABSENT / 2))) - psi.min() + _LIFT
+
+
+def rounding_in_single(y: Points, psi: PerSite) -> Scalar:
+    """The most that float32 can cost a score of `locate_in_squares`."""
+    return _score_range(y, psi) / 2**22
 
 
 def locate_in_squares(
     y: Points, psi: PerSite, sides: Float[Array, "d side m"]
-) -> tuple[PerSample, Owners]:
-    """`locate` at every point of the squares, with one addition for each score."""
+) -> tuple[Float[Array, "side side m"], Int[Array, "side side m"]]:
+    """The largest score at every point of the squares, and its site.
+
+    The two parts of a score are integers in units of their range over 2²², or 2⁵¹ in float64. The first
+    carries the tag, so a score takes one addition and one maximum.
+    """
     _, side, squares = sides.shape
-    if side == 1:
-        return locate(y, psi, sides[:, 0])
+    half, bits = 2.0 ** (jnp.finfo(y.dtype).nmant - 1), _mask(_BLOCK).bit_length()
+    unit, shape = _score_range(y, psi) / half, (1, side, side, squares)
+    even, odd = (sides[k::2].reshape(-1, side * squares) for k in (0, 1))
+
+    def whole(x: Array) -> Array:
+        # The addition rounds x into the lowest bits. XLA's own conversion does not vectorise.
+        rounded = _as_bits(jnp.clip(x, -half, half) + 3 * half)
+        return (rounded - _as_bits(jnp.array(3 * half, x.dtype))) << bits
 
     def halves(y: Array, psi: Array) -> tuple[Array, Array]:
-        return project(y[:, 0::2], sides[0::2]) - psi[:, :, None], project(y[:, 1::2], sides[1::2])
+        first = whole(project(y[:, 0::2], even) - psi)
+        tags = lax.broadcasted_iota(first.dtype, first.shape, 0)
+        return first | tags, whole(project(y[:, 1::2], odd))
 
-    def score(first: Array, second: Array) -> Array:
-        shape = 1, side, side, squares
+    def prepare(y: Array, psi: Array) -> tuple[Array, ...]:
+        return tuple(x.reshape(-1, side, squares) for x in staged(lambda: halves(y, psi)))
+
+    def few(_: Int[Array, ""], parts: list) -> Array:
+        return reduce(jnp.maximum, (across(*own, shape) for own in parts))
+
+    def across(first: Array, second: Array, shape: tuple) -> Array:
         even = lax.broadcast_in_dim(first, shape, (0, 1, 3))
         return even + lax.broadcast_in_dim(second, shape, (0, 2, 3))
 
-    best, owner = largest(halves, score, y, psi - _LIFT)
-    return best - _LIFT, owner
+    y = jnp.where(psi[:, None] < ABSENT / 2, y / unit, 0)
+    tags, owner = _leading(prepare, few, y, jnp.minimum((psi - _LIFT) / unit, 4 * half))
+    return (tags >> bits).astype(y.dtype) * unit - _LIFT, owner

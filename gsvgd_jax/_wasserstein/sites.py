@@ -22,14 +22,16 @@ class Sites(NamedTuple):
 
     @property
     def shrinkage(self) -> Float[Array, " d"]:
-        """The sd of the cells' centres on each axis, √(1 - Dₖ).
+        """About the sd of the cells' centres on each axis.
 
-        N cells resolve axis k only down to a variance Dₖ, which reverse water-filling gives.
+        N cells resolve axis k only down to a variance Dₖ, which reverse water-filling gives. The
+        best cells would have √(1 - Dₖ); this is fitted to those of iid clouds.
         """
         logs = jnp.log(jnp.maximum(self.spreads, 1e-100))
         entropy = -jnp.sum(jax.scipy.special.xlogy(self.weights, self.weights))
         water = jnp.max((jnp.cumsum(logs) - 2 * entropy) / jnp.arange(1.0, len(logs) + 1))
-        return jnp.sqrt(jnp.clip(1 - jnp.exp(water - logs), 0.1, 1))
+        blur = jnp.exp(jnp.minimum(water - logs, 0) / 2)
+        return 1 - 0.38 * blur - 0.25 * blur**2
 
     @property
     def bures(self) -> PerSite:

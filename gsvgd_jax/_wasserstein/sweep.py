@@ -3,53 +3,80 @@
 from typing import NamedTuple
 
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
+from .._control import staged
 from .._linalg import sum_rows
-from .lattice import CHUNK, Lattice
-from .problem import PerSite, Points
+from .lattice import SIDE, SQUARES, Lattice
+from .problem import PerSite, Points, Scalar
 from .search import in_precision, locate_in_squares
 from .sites import Sites
+
+Side = Float[Array, "side m"]
+Square = Float[Array, "side side m"]
 
 _UNCHECKED: dict = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
 
 
 class Pass(NamedTuple):
-    """What each group of points measured; the first moments are of all together."""
+    """The objective within its margin, each shift's masses, and the cells' first moments."""
 
-    objectives: Float[Array, " groups"]
-    masses: Float[Array, "groups N"]
+    objective: Scalar
+    margin: Scalar
+    masses: Float[Array, "2 N"]
     moments: Points
 
 
-def _weighted(
-    sides: Float[Array, "d side m"], real: Array, curvature: Float[Array, " d"], width: float
-) -> tuple[Float[Array, " side²m"], Float[Array, "side²m d"], Float[Array, " m"]]:
-    """Each point's weight w and its wz, and each square's sum of w Σₖ curvatureₖ (zₖ² - 1) / 2."""
-    dim, side, _ = sides.shape
+def _across(even: Side, odd: Side) -> tuple[Square, Square]:
+    """What depends on one side only, at each point of the squares."""
+    shape = SIDE, SIDE, even.shape[1]
+    return lax.broadcast_in_dim(even, shape, (0, 2)), lax.broadcast_in_dim(odd, shape, (1, 2))
 
-    def on(axes: slice) -> tuple[Array, Array]:
-        squares = sides[axes] ** 2
-        weight = jnp.exp((width**-2 - 1) * sum_rows(squares) / 2) * real[None, :]
-        return weight, weight * sum_rows(curvature[axes, None, None] * (squares - 1)) / 2
 
-    if side == 1:
-        weight, quadratic = on(slice(None))
-        return weight[0], (weight * sides[:, 0]).T, quadratic[0]
-    # A point takes its even axes from one place on a side, and its odd axes from another.
-    (even, first), (odd, second) = on(slice(0, None, 2)), on(slice(1, None, 2))
-    is_even, rows = (np.arange(dim) % 2 == 0)[None, None, :], sides.transpose(1, 2, 0)
-    left, right = (
-        w[..., None] * jnp.where(own, rows, 1) for w, own in ((even, is_even), (odd, ~is_even))
-    )
-    quadratic = sum_rows(first) * sum_rows(odd) + sum_rows(even) * sum_rows(second)
-    return (
-        (even[:, None] * odd[None]).ravel(),
-        (left[:, None] * right[None]).reshape(-1, dim),
-        quadratic,
-    )
+def _rows(sides: Float[Array, "d side m"], weights: tuple[Side, Side]) -> Float[Array, "points k"]:
+    """w[1, z, 0, ...] at each point. XLA scatters a row fastest if its length divides by four."""
+    dim = len(sides)
+    length = dim // 4 * 4 + 4
+
+    def factor(half: int) -> Side:
+        one = jnp.ones_like(sides[0])
+        columns = [one, *(sides[k] if k % 2 == half else one for k in range(dim))]
+        columns += [0 * one] * (length - len(columns))
+        return jnp.stack([weights[half] * column for column in columns], axis=-1).reshape(SIDE, -1)
+
+    factors = factor(0), factor(1)
+    return staged(lambda: jnp.multiply(*_across(*factors))).reshape(-1, length)
+
+
+def _coverage(chunks: Array, dim: int) -> Scalar:
+    """Fitted to the worst of eleven kinds of cloud. A lattice gains less if small, or in high d."""
+    return 3.4 * dim / (dim + 14) + 1.6 / chunks
+
+
+def _margin(sums: Float[Array, "2 side side"], chunks: Int[Array, ""], dim: int) -> Scalar:
+    """What the error of the two shifts' mean stays under 99 times in 100.
+
+    `sums` adds up the integrand at each place in a square. Its Fourier transform sorts the
+    integrand's frequencies into side² classes. The rule's error is the class at the origin, which
+    the lattice was built to make the weakest, so the typical size of the others bounds it. That
+    takes a fraction of the points that the spread of many shifts would.
+    """
+    roots = jnp.sqrt(abs(jnp.fft.fft2(sums)))
+    # The classes on the edges hold what varies along one side alone.
+    inner, even, odd = (x.mean() ** 4 for x in (roots[:, 1:, 1:], roots[:, 1:, 0], roots[:, 0, 1:]))
+    typical = jnp.sqrt((inner + 0.36 * (even + odd)) / 2)
+    return jnp.hypot(_coverage(chunks, dim) * typical, (sums[0].sum() - sums[1].sum()) / 2)
+
+
+def chunks_for(ratio: Scalar, chunks: Scalar, dim: int) -> Scalar:
+    """How many chunks would give a margin `ratio` times smaller than so many did."""
+    order = min(1.05, 0.5 + 1.45 / dim)
+    needed = chunks * ratio ** (1 / order)
+    for _ in range(2):
+        change = _coverage(jnp.maximum(needed, 1), dim) / _coverage(chunks, dim)
+        needed = chunks * (ratio * change) ** (1 / order)
+    return needed
 
 
 def sweep(
@@ -59,31 +86,43 @@ def sweep(
     rule: Lattice,
     double: Bool[Array, ""],
 ) -> Pass:
-    """The maximum is close to a quadratic of this `curvature`, whose mean is known to be 0."""
+    """The maximum is close to Σₖ curvatureₖ (zₖ² + 1) / 2, whose mean is known."""
     count, dim = sites.y.shape
-    side, groups = rule.first.shape[1], rule.groups
-    group = np.tile(np.repeat(np.arange(groups, dtype=np.int32), CHUNK // side**2), side**2)
     # Sampling wider and weighting makes the integrand periodic, as a lattice wants. In many
     # dimensions the weights would cost more than that gains.
-    width = 1 + 0.35 * min(1, (5 / dim) ** 2)
+    width = 1 + min(0.37, 1.55 / dim)
 
-    def add(index: Int[Array, ""], carry: tuple) -> tuple:
-        # Points come from the carry, or XLA would make them again inside each of their uses.
-        (sides, real), totals, known, masses, moments = carry
+    def measure(sides: Array, real: Array, half: int) -> tuple[Side, Side]:
+        squares = sides[half::2] ** 2
+        weight = jnp.exp((width**-2 - 1) * sum_rows(squares) / 2) * real[None, :]
+        return weight, sum_rows(curvature[half::2, None, None] * (squares.astype(float) + 1)) / 2
+
+    def add(index: Int[Array, ""], carry: tuple[Square, Array]) -> tuple[Square, Array]:
+        totals, integrals = carry
+        sides, real = rule.chunk(index)
+        sides = width * sides
         best, owner = in_precision(double, locate_in_squares, sites.y, psi, sides)
-        weight, moment, quadratic = _weighted(sides.astype(float), real, curvature, width)
-        return (
-            rule.chunk(index + 1, width),
-            totals + weight * best,
-            known + quadratic,
-            masses.at[group * count + owner].add(weight, **_UNCHECKED),
-            moments.at[owner].add(moment, **_UNCHECKED),
+        weights, known = staged(
+            lambda: tuple(zip(*(measure(sides, real, half) for half in (0, 1)), strict=True))
         )
 
-    shapes = len(group), len(group) // side**2, groups * count, (count, dim)
-    start = rule.first_chunk(width), *map(jnp.zeros, shapes)
-    _, totals, known, masses, moments = lax.fori_loop(0, rule.chunks, add, start)
-    masses = masses.reshape(groups, count)
+        def gain() -> tuple[Square, Array]:
+            weight = jnp.multiply(*_across(*weights)).astype(float)
+            second = lax.broadcasted_iota(jnp.int32, owner.shape, 2) >= SQUARES
+            rest = best - jnp.add(*_across(*known))
+            return totals + weight * rest, jnp.where(second, owner + count, owner)
+
+        totals, places = staged(gain)
+        rows = _rows(sides, weights)
+        blank = jnp.zeros((2 * count, rows.shape[1]), rows.dtype)
+        return totals, integrals + blank.at[places.ravel()].add(rows, **_UNCHECKED).astype(float)
+
+    start = jnp.zeros((SIDE, SIDE, 2 * SQUARES)), jnp.zeros((2 * count, dim // 4 * 4 + 4))
+    totals, integrals = lax.fori_loop(0, rule.chunks, add, start)
+    integrals = integrals.reshape(2, count, -1)
+    masses, moments = integrals[:, :, 0], integrals[:, :, 1 : dim + 1].sum(axis=0)
     weights = masses.sum(axis=1)
-    sums = (totals.reshape(side**2, -1).sum(axis=0) - known).reshape(groups, -1).sum(axis=1)
-    return Pass(sums / weights, masses / weights[:, None], moments / weights.sum())
+    sums = sum_rows(totals.reshape(SIDE**2, 2, SQUARES).T) / weights[:, None]
+    objective = curvature.sum() + sums.sum() / 2
+    margin = _margin(sums.reshape(2, SIDE, SIDE), rule.chunks, dim)
+    return Pass(objective, margin, masses / weights[:, None], moments / weights.sum())

@@ -1,0 +1,126 @@
+"""The Hessian of the sampled engine, from rays through the cells.
+
+A cell is the union of the cones from its centre c over its faces. A point z = c + τ(x - c) lies in
+the cone of the face where its ray leaves, at x. In these coordinates dz = τᵈ⁻¹ dτ × height × area,
+so a weight of (d - k) τ⁻ᵏ φ(x) / φ(z), over the height, gives the faces' Gaussian areas without
+bias, for any k < d. It needs no bandwidth, so it serves slabs and clusters as well as round cells.
+"""
+
+import math
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
+
+from .._control import if_any, staged
+from .._linalg import sum_rows
+from .laplacian import Faces
+from .lattice import Seed, scattered_points
+from .problem import PerSite, Points, Scalar
+from .search import Owners, PerSample, Samples, in_precision, largest, locate, project, smallest_in_rows
+from .sites import Sites
+
+_RAYS_PER_SITE = 32
+_BATCH = 2048
+_GROUPS = 8
+
+
+def _exits(
+    y: Points, psi: PerSite, centres: Points, z: Samples
+) -> tuple[Owners, Owners, PerSample, Samples, PerSample]:
+    """Each point's cell; the next on its ray; that face's conductance; the exit; and z's score."""
+    dim, owner = len(z), locate(y, psi, z)
+    # Rounding must not let the owner overtake itself.
+    slack = 30 * jnp.finfo(y.dtype).eps
+    own, centre, height = staged(lambda: (y.T[:, owner], centres.T[:, owner], psi[owner]))
+
+    def ray() -> tuple[Samples, PerSample, PerSample]:
+        return z - centre, sum_rows(own * (z - centre)), sum_rows(own * centre) - height
+
+    along, slope, top = staged(ray)
+
+    def lead(y: Array, psi: Array) -> Array:
+        return abs(top[None, :] + psi - project(y, centre)) + slack
+
+    tau, other = largest(lambda y, psi: (project(y, along) - slope[None, :]) / lead(y, psi), y, psi)
+    rival, rival_height = staged(lambda: (y.T[:, other], psi[other]))
+
+    def weigh() -> tuple[PerSample, Samples]:
+        # Height times |yᵢ - yⱼ| is the owner's lead at the centre.
+        ahead = abs(top + rival_height - sum_rows(rival * centre)) + slack
+        fraction = jnp.clip(tau, 1e-2, 1)
+        x = centre + along / fraction[None, :]
+        # This k offsets the slope of the density, so that the weight varies little along a ray.
+        k = 0.8 * jnp.clip(sum_rows((x - centre) * x), 0, dim - math.sqrt(dim))
+        weight = (dim - k) * jnp.exp(sum_rows(z**2 - x**2) / 2 - k * jnp.log(fraction))
+        return jnp.where((other != owner) & (tau > 1e-2), weight / ahead, 0), x
+
+    return owner, other, *staged(weigh), top + slope
+
+
+def _lifelines(
+    sites: Sites, psi: PerSite, starving: Bool[Array, " N"], z: Samples, best: PerSample, owner: Owners
+) -> tuple[Int[Array, "groups N"], Float[Array, "groups N"]]:
+    """In each group, the cell where each starving site comes closest to winning, and by how much."""
+    count, batch = len(psi), min(len(psi), 8)
+    groups = [jnp.stack(jnp.split(x, _GROUPS, axis=-1)) for x in (z, best, owner)]
+    queue = jnp.nonzero(starving, size=count + batch, fill_value=count)[0]
+
+    def rescue(index: Int[Array, ""], found: tuple) -> tuple:
+        starved = lax.dynamic_slice(queue, (index * batch,), (batch,))
+        y, heights = (x.at[starved].get(mode="clip") for x in (sites.y, psi))
+
+        def closest(group: list) -> tuple[Array, Array]:
+            z, best, owner = group
+            least, where = smallest_in_rows(abs(best[None, :] + heights[:, None] - y @ z) + 1e-300)
+            return owner[where], least
+
+        new = lax.map(closest, groups)
+        return tuple(a.at[:, starved].set(b, mode="drop") for a, b in zip(found, new, strict=True))
+
+    blank = jnp.zeros((_GROUPS, count), jnp.int32), jnp.ones((_GROUPS, count))
+    return lax.fori_loop(0, -(-starving.sum() // batch), rescue, blank)
+
+
+def estimate_faces(
+    sites: Sites, psi: PerSite, masses: PerSite, moments: Points, seed: Seed, double: Bool[Array, ""]
+) -> tuple[Faces, Samples, Scalar]:
+    """The faces of the cells of ψ, where they lie, and what starved cells may add to the gap.
+
+    A cell that is empty, or nearly, has no faces to speak of. It gets links to the cells where it
+    comes closest to winning, as strong as a secant through that shortfall.
+    """
+    count, dim = sites.y.shape
+    batches = -(-_RAYS_PER_SITE * count // _BATCH)
+    size = -(-_RAYS_PER_SITE * count // (batches * 512)) * 512
+    centres = moments / jnp.maximum(masses, 1e-30)[:, None]
+
+    def batch(first: Int[Array, ""]) -> tuple:
+        z = scattered_points(seed, first, size)
+        return *in_precision(double, _exits, sites.y, psi, centres, z), z
+
+    found = lax.map(batch, size * jnp.arange(batches))
+    i, j, conductance, exits, best, z = (jnp.moveaxis(x, 0, -2).reshape(*x.shape[1:-1], -1) for x in found)
+    # A ray stands for its share of its own cell's mass, which is known better than its count, and
+    # each face is met from both sides. The mass is taken part of the way to its target, as the faces
+    # will grow or shrink with it.
+    rays = jnp.maximum(jnp.zeros(count).at[i].add(1.0), 1)
+    shares = (0.55 * masses + 0.45 * sites.weights) / (2 * rays)
+    faces = Faces(i, j, jnp.where((masses > 0)[i] & sites.present[j], conductance * shares[i], 0.0))
+    degrees = faces.degrees(count)
+    starving = sites.present & ((masses < 0.25 * sites.weights) | (degrees == 0))
+    guests = jnp.broadcast_to(jnp.arange(count, dtype=jnp.int32), (_GROUPS, count))
+
+    def rescue() -> tuple[Array, Array, Scalar]:
+        hosts, shortfalls = _lifelines(sites, psi, starving, z.astype(float), best, i)
+        # The nearest of a group's n points is where a cell would hold about 1/n of the mass.
+        secant = _GROUPS / len(i) / jnp.maximum(shortfalls.mean(axis=0), 1e-12)
+        links = jnp.where(starving, jnp.maximum(secant - degrees, 0) / _GROUPS, 0.0)
+        doubt = jnp.where(starving, shortfalls.mean(axis=0), 0.0) @ sites.weights
+        return hosts, jnp.where(hosts == guests, 0.0, links[None, :]), doubt
+
+    blank = guests, jnp.zeros(guests.shape), jnp.zeros(())
+    hosts, links, doubt = if_any(starving.any(), rescue, lambda: blank)
+    extra = Faces(guests.ravel(), hosts.ravel(), links.ravel())
+    return jax.tree.map(lambda *x: jnp.concatenate(x), faces, extra), exits, doubt
