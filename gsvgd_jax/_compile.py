@@ -1,6 +1,6 @@
 """The jit of a compiled core, with the XLA options that suit it on a CPU.
 
-Only an outermost jit may set options, so under a transformation these are plain `eqx.filter_jit`.
+Only an outermost jit may set options, so under a transformation these are plain jits.
 """
 
 import functools
@@ -38,13 +38,15 @@ def _applies(name: str, value: Any) -> bool:
     return True
 
 
-def _with_options(function: Callable[P, T], options: dict) -> Callable[P, T]:
-    plain = eqx.filter_jit(function)
+def _with_options(
+    function: Callable[P, T], options: dict, jit: Callable = eqx.filter_jit
+) -> Callable[P, T]:
+    plain = jit(function)
 
     @functools.cache
     def tuned() -> Any:
         known = {name: value for name, value in options.items() if _applies(name, value)}
-        return eqx.filter_jit(function, compiler_options=known)  # pyright: ignore[reportCallIssue]
+        return jit(function, compiler_options=known)
 
     @functools.wraps(function)
     def call(*args: P.args, **keywords: P.kwargs) -> T:
@@ -57,6 +59,12 @@ def _with_options(function: Callable[P, T], options: dict) -> Callable[P, T]:
 def tuned_jit(function: Callable[P, T]) -> Callable[P, T]:
     """For a core that loops over kernels of microseconds: XLA would split each between threads."""
     return _with_options(function, _SERIAL)
+
+
+def brisk_jit(*static: str) -> Callable[[Callable[P, T]], Callable[P, T]]:
+    """`tuned_jit`, less 0.1 ms a call: all leaves but the `static` arguments must be arrays."""
+    jit = functools.partial(jax.jit, static_argnames=static)
+    return lambda function: _with_options(function, _SERIAL, jit)
 
 
 def bulk_jit(function: Callable[P, T]) -> Callable[P, T]:

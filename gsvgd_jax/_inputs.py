@@ -28,6 +28,11 @@ def require_x64() -> None:
 
 def as_array(value: object, name: str, *shape: int | str) -> Float[Array, "..."]:
     """`value` as a float64 array. A string in `shape` names an axis of any length."""
+    return jnp.asarray(as_operand(value, name, *shape))
+
+
+def as_operand(value: object, name: str, *shape: int | str) -> Float[Array, "..."]:
+    """`as_array` for an argument of a jitted core, which takes in NumPy arrays faster itself."""
     require_x64()
     if not isinstance(value, jax.Array):
         traced = any(isinstance(leaf, Tracer) for leaf in _python_leaves(value))
@@ -45,6 +50,8 @@ def as_array(value: object, name: str, *shape: int | str) -> Float[Array, "..."]
     ):
         wanted = str(shape).replace("'", "")
         raise InputError(f"`{name}` must have shape {wanted}, but it has shape {value.shape}.")
+    if isinstance(value, np.ndarray):
+        return cast(Array, value.astype(float))
     return jnp.asarray(value, dtype=jnp.float64)
 
 

@@ -5,10 +5,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from .._compile import tuned_jit
+from .._compile import brisk_jit
 from .._control import envelope, frozen, no_derivative
 from .._gaussian import Gaussian, as_gaussian
-from .._inputs import as_array, as_count, as_tolerance, check_finite, dynamic, key_or_default
+from .._inputs import as_array, as_count, as_operand, as_tolerance, check_finite, dynamic, key_or_default
 from .._linalg import matmul
 from .._results import RESULTS, blank_unless, deliver, first_failure, require, succeeded
 from .engines import Hint, Method, choose_method, match
@@ -59,7 +59,7 @@ def normalised(weights: PerSite | None, count: int) -> tuple[PerSite, RESULTS]:
     return weights / weights.sum(), first_failure(check_finite(weights), sound)
 
 
-@tuned_jit
+@brisk_jit("method")
 def _w2_squared(
     points: Points,
     rho: Gaussian,
@@ -132,7 +132,7 @@ def w2_squared(
     0.404231
     """
     rho = as_gaussian(rho, "rho")
-    points = as_array(points, "points", "N", rho.dim)
+    points = as_operand(points, "points", "N", rho.dim)
     count = as_count(len(points), "len(points)")
     if rtol is None:
         exact = method == "exact" or (method is None and rho.dim <= 2)

@@ -21,8 +21,7 @@ from .problem import PerSite, Points, Scalar
 from .search import Owners, PerSample, Samples, in_precision, largest, locate, project, smallest_in_rows
 from .sites import Sites
 
-_RAYS_PER_SITE = 32
-_BATCH = 2048
+_RAYS_PER_SITE, _BATCH = 16, 2048
 _GROUPS = 8
 
 
@@ -93,7 +92,7 @@ def estimate_faces(
     """
     count, dim = sites.y.shape
     batches = -(-_RAYS_PER_SITE * count // _BATCH)
-    size = -(-_RAYS_PER_SITE * count // (batches * 512)) * 512
+    size = min(_BATCH, -(-2 * _RAYS_PER_SITE * count // (batches * 512)) * 512)
     centres = moments / jnp.maximum(masses, 1e-30)[:, None]
 
     def batch(first: Int[Array, ""]) -> tuple:
@@ -107,6 +106,8 @@ def estimate_faces(
     # will grow or shrink with it.
     rays = jnp.maximum(jnp.zeros(count).at[i].add(1.0), 1)
     shares = (0.55 * masses + 0.45 * sites.weights) / (2 * rays)
+    # The inverse of a noisy H is too large on average.
+    shares = shares * (1 + 0.1 * min(dim, 10) * count / len(i))
     faces = Faces(i, j, jnp.where((masses > 0)[i] & sites.present[j], conductance * shares[i], 0.0))
     degrees = faces.degrees(count)
     starving = sites.present & ((masses < 0.25 * sites.weights) | (degrees == 0))

@@ -19,13 +19,13 @@ from .cones import estimate_faces
 from .laplacian import Faces, blocks_of, solve_laplacian
 from .lattice import CHUNK, lattice, reseed
 from .problem import Goal, Matching, PerSite, Points, Scalar
-from .search import rounding_in_single
+from .search import score_range
 from .sites import Sites
 from .sweep import chunks_for, sweep
 
 _POINTS_PER_SITE = 64
 # How far the gap may be off, given that H is estimated and the objective is not quadratic.
-_MODEL_ERROR = 0.35
+_MODEL_ERROR = 0.32
 # The share of the budget that a last pass aims at.
 _AIM = 0.88
 # A solve that is slow to converge may have cells too thin for float32.
@@ -91,11 +91,14 @@ def match_by_sampling(
     count, dim = sites.y.shape
     if dim == 1:
         # A square needs two axes, and a second one on which the sites agree changes nothing.
-        flat = sites._replace(y=jnp.pad(sites.y, ((0, 0), (0, 1))), spreads=jnp.pad(sites.spreads, (0, 1)))
+        spreads, widths = (jnp.pad(x, (0, 1)) for x in (sites.spreads, sites.widths))
+        flat = sites._replace(y=jnp.pad(sites.y, ((0, 0), (0, 1))), spreads=spreads, widths=widths)
         found = match_by_sampling(flat, goal, guess, effort, key)
         return found._replace(moments=found.moments[:, :1])
     blocks, seed = blocks_of(sites), jax.random.bits(key, (dim,), jnp.uint32)
     fewest = math.ceil(_POINTS_PER_SITE * count / CHUNK)
+    # Between sites this near, float32 cannot find the face.
+    crowded = sites.closest * sites.widths[0] < 2e-5
     most = _MAX_SCORES / (CHUNK * (count + 64) * (1 + dim / 8))
 
     def unfinished(carry: tuple[_Iterate, Scalar, Int[Array, ""]]) -> Bool[Array, ""]:
@@ -107,8 +110,8 @@ def match_by_sampling(
         at, length, steps = carry
         psi = sites.normalise(at.psi + length * at.step)
         rule = lattice(jnp.round(at.chunks).astype(int), reseed(seed, 2 * steps))
-        rounding = rounding_in_single(sites.y, psi)
-        double = (goal.budget(at.estimate.h) < 3 * rounding) | (steps >= _SINGLE_STEPS)
+        rounding = score_range(sites.y, psi) / 2**22
+        double = crowded | (goal.budget(at.estimate.h) < 3 * rounding) | (steps >= _SINGLE_STEPS)
         objective, margin, masses, moments = sweep(sites, psi, at.curvature, rule, double)
         faces, exits, doubt = estimate_faces(
             sites, psi, masses.mean(axis=0), moments, reseed(seed, 2 * steps + 1), double

@@ -132,27 +132,22 @@ def locate(y: Points, psi: PerSite, z: Samples) -> Owners:
     return largest(lambda y, psi: project(y, z) - psi, y, psi - _LIFT)[1]
 
 
-def _score_range(y: Points, psi: PerSite) -> Scalar:
+def score_range(y: Points, psi: PerSite) -> Scalar:
     """What a score, or its part from some of the axes, exceeds with a chance of under 1e-10."""
     return 6.5 * jnp.sqrt(jnp.max(sum_rows(y.T**2) * (psi < ABSENT / 2))) - psi.min() + _LIFT
 
 
-def rounding_in_single(y: Points, psi: PerSite) -> Scalar:
-    """The most that float32 can cost a score of `locate_in_squares`."""
-    return _score_range(y, psi) / 2**22
-
-
 def locate_in_squares(
-    y: Points, psi: PerSite, sides: Float[Array, "d side m"]
+    y: Points, psi: PerSite, reach: Scalar, sides: Float[Array, "d side m"]
 ) -> tuple[Float[Array, "side side m"], Int[Array, "side side m"]]:
     """The largest score at every point of the squares, and its site.
 
-    The two parts of a score are integers in units of their range over 2²², or 2⁵¹ in float64. The first
+    The two parts of a score are integers in units of `reach` / 2²², or 2⁵¹ in float64. The first
     carries the tag, so a score takes one addition and one maximum.
     """
     _, side, squares = sides.shape
     half, bits = 2.0 ** (jnp.finfo(y.dtype).nmant - 1), _mask(_BLOCK).bit_length()
-    unit, shape = _score_range(y, psi) / half, (1, side, side, squares)
+    unit, shape = reach / half, (1, side, side, squares)
     even, odd = (sides[k::2].reshape(-1, side * squares) for k in (0, 1))
 
     def whole(x: Array) -> Array:

@@ -19,19 +19,13 @@ class Sites(NamedTuple):
     weights: PerSite
     start: PerSite
     spreads: Float[Array, " d"]
+    widths: Float[Array, " d"]  # the least sd that cells can have on each axis
+    closest: Scalar  # the distance between the nearest two, if they are very near
 
     @property
     def shrinkage(self) -> Float[Array, " d"]:
-        """About the sd of the cells' centres on each axis.
-
-        N cells resolve axis k only down to a variance Dₖ, which reverse water-filling gives. The
-        best cells would have √(1 - Dₖ); this is fitted to those of iid clouds.
-        """
-        logs = jnp.log(jnp.maximum(self.spreads, 1e-100))
-        entropy = -jnp.sum(jax.scipy.special.xlogy(self.weights, self.weights))
-        water = jnp.max((jnp.cumsum(logs) - 2 * entropy) / jnp.arange(1.0, len(logs) + 1))
-        blur = jnp.exp(jnp.minimum(water - logs, 0) / 2)
-        return 1 - 0.38 * blur - 0.25 * blur**2
+        """About the sd of the cells' centres on each axis; it is fitted to iid clouds."""
+        return 1 - 0.38 * self.widths - 0.25 * self.widths**2
 
     @property
     def bures(self) -> PerSite:
@@ -71,13 +65,25 @@ class Frame(NamedTuple):
         )
 
 
-def _leaders(y: Points, radius: Scalar) -> Int[Array, " N"]:
-    """For each site, the first of those within `radius`. A generic axis makes them adjacent."""
+def _widths(spreads: Float[Array, " d"], weights: PerSite) -> Float[Array, " d"]:
+    """By reverse water-filling, which shares the weights' entropy among the axes."""
+    logs = jnp.log(jnp.maximum(spreads, 1e-100))
+    entropy = -jnp.sum(jax.scipy.special.xlogy(weights, weights))
+    water = jnp.max((jnp.cumsum(logs) - 2 * entropy) / jnp.arange(1.0, len(logs) + 1))
+    return jnp.exp(jnp.minimum(water - logs, 0) / 2)
+
+
+def _leaders(y: Points, radius: Scalar) -> tuple[Int[Array, " N"], Scalar]:
+    """For each site, the first of those within `radius`; and the least distance above that.
+
+    A generic axis makes near sites adjacent.
+    """
     direction = np.random.default_rng(0).uniform(0.5, 1.0, y.shape[1])
     order = jnp.argsort(y @ direction)
-    apart = jnp.sum(jnp.diff(y[order], axis=0) ** 2, axis=1) > radius**2
+    gaps = jnp.linalg.norm(jnp.diff(y[order], axis=0), axis=1)
+    apart = gaps > radius
     firsts = lax.cummax(jnp.pad(jnp.where(apart, jnp.arange(1, len(y)), 0), (1, 0)))
-    return jnp.zeros_like(order).at[order].set(order[firsts])
+    return jnp.zeros_like(order).at[order].set(order[firsts]), gaps.min(where=apart, initial=1.0)
 
 
 def _separable_start(sites: Sites) -> PerSite:
@@ -98,7 +104,7 @@ def prepare(y: Points, weights: PerSite, resolution: Scalar) -> tuple[Sites, Fra
     scale = jnp.where(scale > 0, scale, 1.0)
     y, spreads = y @ axes / scale, jnp.sqrt(variances) / scale
 
-    leader = _leaders(y, resolution)
+    leader, closest = _leaders(y, resolution)
     merged = jnp.zeros(count).at[leader].add(weights)
     share = weights / jnp.maximum(merged[leader], 1e-300)
     light = merged < jnp.maximum(resolution / count, 1e-15)
@@ -106,6 +112,6 @@ def prepare(y: Points, weights: PerSite, resolution: Scalar) -> tuple[Sites, Fra
     dropped = jnp.where(light, merged, 0.0) @ (10 + 10 * jnp.linalg.norm(y, axis=1))
     merged = jnp.where(light, 0.0, merged)
     merged = merged / merged.sum()
-    sites = Sites(y, merged, jnp.zeros(count), spreads)
+    sites = Sites(y, merged, jnp.zeros(count), spreads, _widths(spreads, merged), closest)
     frame = Frame(scale, axes, leader, share, moved + dropped)
     return sites._replace(start=_separable_start(sites)), frame

@@ -10,13 +10,14 @@ from .._control import staged
 from .._linalg import sum_rows
 from .lattice import SIDE, SQUARES, Lattice
 from .problem import PerSite, Points, Scalar
-from .search import in_precision, locate_in_squares
+from .search import in_precision, locate_in_squares, score_range
 from .sites import Sites
 
 Side = Float[Array, "side m"]
 Square = Float[Array, "side side m"]
 
-_UNCHECKED: dict = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
+# Rows are added into a flat array. With any other layout XLA would copy them first.
+_INTO_FLAT = lax.ScatterDimensionNumbers((1,), (), (0,))
 
 
 class Pass(NamedTuple):
@@ -34,10 +35,14 @@ def _across(even: Side, odd: Side) -> tuple[Square, Square]:
     return lax.broadcast_in_dim(even, shape, (0, 2)), lax.broadcast_in_dim(odd, shape, (1, 2))
 
 
+def _row_length(dim: int) -> int:
+    """XLA scatters a row fastest if its length divides by four."""
+    return dim // 4 * 4 + 4
+
+
 def _rows(sides: Float[Array, "d side m"], weights: tuple[Side, Side]) -> Float[Array, "points k"]:
-    """w[1, z, 0, ...] at each point. XLA scatters a row fastest if its length divides by four."""
-    dim = len(sides)
-    length = dim // 4 * 4 + 4
+    """w[1, z, 0, ...] at each point."""
+    dim, length = len(sides), _row_length(len(sides))
 
     def factor(half: int) -> Side:
         one = jnp.ones_like(sides[0])
@@ -88,6 +93,7 @@ def sweep(
 ) -> Pass:
     """The maximum is close to Σₖ curvatureₖ (zₖ² + 1) / 2, whose mean is known."""
     count, dim = sites.y.shape
+    reach, length = score_range(sites.y, psi), _row_length(dim)
     # Sampling wider and weighting makes the integrand periodic, as a lattice wants. In many
     # dimensions the weights would cost more than that gains.
     width = 1 + min(0.37, 1.55 / dim)
@@ -101,7 +107,7 @@ def sweep(
         totals, integrals = carry
         sides, real = rule.chunk(index)
         sides = width * sides
-        best, owner = in_precision(double, locate_in_squares, sites.y, psi, sides)
+        best, owner = in_precision(double, locate_in_squares, sites.y, psi, reach, sides)
         weights, known = staged(
             lambda: tuple(zip(*(measure(sides, real, half) for half in (0, 1)), strict=True))
         )
@@ -110,14 +116,14 @@ def sweep(
             weight = jnp.multiply(*_across(*weights)).astype(float)
             second = lax.broadcasted_iota(jnp.int32, owner.shape, 2) >= SQUARES
             rest = best - jnp.add(*_across(*known))
-            return totals + weight * rest, jnp.where(second, owner + count, owner)
+            return totals + weight * rest, length * jnp.where(second, owner + count, owner)
 
         totals, places = staged(gain)
-        rows = _rows(sides, weights)
-        blank = jnp.zeros((2 * count, rows.shape[1]), rows.dtype)
-        return totals, integrals + blank.at[places.ravel()].add(rows, **_UNCHECKED).astype(float)
+        blank, rows = jnp.zeros(integrals.shape, jnp.float32), _rows(sides, weights)
+        sums = lax.scatter_add(blank, places.reshape(-1, 1), rows, _INTO_FLAT, mode="promise_in_bounds")
+        return totals, integrals + sums.astype(float)
 
-    start = jnp.zeros((SIDE, SIDE, 2 * SQUARES)), jnp.zeros((2 * count, dim // 4 * 4 + 4))
+    start = jnp.zeros((SIDE, SIDE, 2 * SQUARES)), jnp.zeros(2 * count * length)
     totals, integrals = lax.fori_loop(0, rule.chunks, add, start)
     integrals = integrals.reshape(2, count, -1)
     masses, moments = integrals[:, :, 0], integrals[:, :, 1 : dim + 1].sum(axis=0)
