@@ -107,7 +107,7 @@ def estimate_faces(
     rays = jnp.maximum(jnp.zeros(count).at[i].add(1.0), 1)
     shares = (0.55 * masses + 0.45 * sites.weights) / (2 * rays)
     # The inverse of a noisy H is too large on average.
-    shares = shares * (1 + 0.1 * min(dim, 10) * count / len(i))
+    shares = shares * (1 + 0.05 * min(dim, 10) * count / len(i))
     faces = Faces(i, j, jnp.where((masses > 0)[i] & sites.present[j], conductance * shares[i], 0.0))
     degrees = faces.degrees(count)
     starving = sites.present & ((masses < 0.25 * sites.weights) | (degrees == 0))

@@ -84,7 +84,6 @@ def _iterate(
     hint: Hint | None,
 ) -> tuple[Matching, PerSite]:
     count = len(y)
-    weights = jnp.full(count, 1 / count, float) if weights is None else weights
     # W₂² is at least about the cloud's variance over N, which sets the detail that can matter.
     resolution = jnp.maximum(1e-3 * goal.rtol / count, 1e-13)
     sites, frame = prepare(y, weights, resolution)

@@ -3,11 +3,16 @@
 import math
 
 import jax.numpy as jnp
+from jax import lax
 from jax.scipy.special import ndtri
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
+from .._compile import on_cpu
+from .._control import if_any
 from .._results import RESULTS
 from .problem import Matching, PerSite
+
+_PACKED = 2**14
 
 
 def normal_density(z: Float[Array, "*s"]) -> Float[Array, "*s"]:
@@ -32,9 +37,20 @@ def slice_moments(edges: Float[Array, " N-1"]) -> PerSite:
     return -jnp.diff(jnp.pad(normal_density(edges), 1))
 
 
+def sorting_order(x: PerSite) -> Int[Array, " N"]:
+    """`argsort(x)`. On a CPU, XLA sorts bare integers five times faster than anything else."""
+    if not on_cpu() or len(x) > _PACKED:
+        return jnp.argsort(x)
+    # Each index rides in the lowest bits of its value, which seldom decide the order.
+    bits = lax.bitcast_convert_type(lax.stop_gradient(x), jnp.int64)
+    keys = jnp.where(bits < 0, ~bits + jnp.iinfo(jnp.int64).min, bits) & -_PACKED
+    order = lax.sort(keys | jnp.arange(len(x)), is_stable=False) & (_PACKED - 1)
+    return if_any(~jnp.all(jnp.diff(x[order]) >= 0), lambda: jnp.argsort(x), lambda: order)
+
+
 def match_on_line(y: PerSite, weights: PerSite | None) -> Matching:
     """The exact solution for centred sites on a line."""
-    order = jnp.argsort(y)
+    order = sorting_order(y)
     edges = slice_edges(len(y), None if weights is None else weights[order])
     gaps, blank = jnp.diff(y[order]), jnp.zeros_like(y)
     psi = blank.at[order].set(jnp.pad(jnp.cumsum(gaps * edges), (1, 0)))

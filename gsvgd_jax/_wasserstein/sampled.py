@@ -17,17 +17,18 @@ from .._control import if_any, select
 from .._results import RESULTS, first_failure, require
 from .cones import estimate_faces
 from .laplacian import Faces, blocks_of, solve_laplacian
-from .lattice import CHUNK, lattice, reseed
+from .lattice import CHUNK, SQUARES, lattice, reseed
+from .margin import chunks_for
 from .problem import Goal, Matching, PerSite, Points, Scalar
 from .search import score_range
 from .sites import Sites
-from .sweep import chunks_for, sweep
+from .sweep import sweep
 
-_POINTS_PER_SITE = 64
+_POINTS_PER_SITE = 128
 # How far the gap may be off, given that H is estimated and the objective is not quadratic.
 _MODEL_ERROR = 0.32
 # The share of the budget that a last pass aims at.
-_AIM = 0.88
+_AIM = 0.83
 # A solve that is slow to converge may have cells too thin for float32.
 _SINGLE_STEPS, _MAX_STEPS = 8, 150
 _MAX_SCORES = 2.0**40
@@ -78,7 +79,7 @@ def _plan(
     last = chunks_for(floor / jnp.sqrt(jnp.maximum(allowed**2 - left**2, 0.4)), chunks, dim)
     # While the gap dwarfs the noise more points are wasted, and a pass can only be the last if the
     # one before left little.
-    following = jnp.where(left < 0.7, last, 0.8 * jnp.sqrt(needed * chunks))
+    following = jnp.where(left < 1, last, 0.8 * jnp.sqrt(needed * chunks))
     following = jnp.clip(following, jnp.where(error < 1.5, 0.4, 1) * chunks, 64 * chunks)
     following = jnp.where((gap < jitter) & (error >= 1.5), jnp.maximum(following, 1.5 * chunks), following)
     return needed, jnp.where((left < 3) | (gap < 3 * jitter + margin), following, chunks)
@@ -109,7 +110,7 @@ def match_by_sampling(
     def attempt(carry: tuple[_Iterate, Scalar, Int[Array, ""]]) -> tuple:
         at, length, steps = carry
         psi = sites.normalise(at.psi + length * at.step)
-        rule = lattice(jnp.round(at.chunks).astype(int), reseed(seed, 2 * steps))
+        rule = lattice(jnp.floor(at.chunks + 0.6).astype(int), reseed(seed, 2 * steps))
         rounding = score_range(sites.y, psi) / 2**22
         double = crowded | (goal.budget(at.estimate.h) < 3 * rounding) | (steps >= _SINGLE_STEPS)
         objective, margin, masses, moments = sweep(sites, psi, at.curvature, rule, double)
@@ -134,7 +135,7 @@ def match_by_sampling(
         final = if_any(jnp.hypot(margin, bias) < 3 * budget, corrected, lambda: moments)
         estimate = _Estimate(objective - gap, margin, bias, final).pooled(at.estimate)
 
-        chunks = rule.chunks.astype(float)
+        chunks = rule.chunks / rule.period * rule.size / SQUARES
         figures = (x / budget for x in (margin, gap, jitter, estimate.error))
         needed, following = _plan(chunks, *figures, dim)
         # Even at the best possible rate, some tolerances are out of reach.

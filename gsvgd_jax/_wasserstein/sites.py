@@ -8,7 +8,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from .line import match_on_line
+from .line import match_on_line, sorting_order
 from .problem import ABSENT, Goal, Matching, PerSite, Points, Scalar
 
 
@@ -79,25 +79,26 @@ def _leaders(y: Points, radius: Scalar) -> tuple[Int[Array, " N"], Scalar]:
     A generic axis makes near sites adjacent.
     """
     direction = np.random.default_rng(0).uniform(0.5, 1.0, y.shape[1])
-    order = jnp.argsort(y @ direction)
+    order = sorting_order(y @ direction)
     gaps = jnp.linalg.norm(jnp.diff(y[order], axis=0), axis=1)
     apart = gaps > radius
     firsts = lax.cummax(jnp.pad(jnp.where(apart, jnp.arange(1, len(y)), 0), (1, 0)))
     return jnp.zeros_like(order).at[order].set(order[firsts]), gaps.min(where=apart, initial=1.0)
 
 
-def _separable_start(sites: Sites) -> PerSite:
+def _separable_start(sites: Sites, weights: PerSite | None) -> PerSite:
     """The sum of the exact potentials of the cloud's marginals.
 
     It is convex in y, so no cell is empty, and it spreads clusters and heavy tails by rank.
     """
-    marginals = jax.vmap(lambda axis: match_on_line(axis, sites.weights).psi)(sites.y.T)
+    marginals = jax.vmap(lambda axis: match_on_line(axis, weights).psi)(sites.y.T)
     return sites.normalise(sites.shrinkage @ marginals)
 
 
-def prepare(y: Points, weights: PerSite, resolution: Scalar) -> tuple[Sites, Frame]:
+def prepare(y: Points, given: PerSite | None, resolution: Scalar) -> tuple[Sites, Frame]:
     """Sites for the centred cloud y. Detail finer than `resolution`, of its size, is dropped."""
     count, dim = y.shape
+    weights = jnp.full(count, 1 / count, float) if given is None else given
     variances, axes = jnp.linalg.eigh(y.T @ (weights[:, None] * y))
     variances, axes = jnp.maximum(variances[::-1], 0), axes[:, ::-1]
     scale = jnp.sqrt(variances.sum())
@@ -114,4 +115,4 @@ def prepare(y: Points, weights: PerSite, resolution: Scalar) -> tuple[Sites, Fra
     merged = merged / merged.sum()
     sites = Sites(y, merged, jnp.zeros(count), spreads, _widths(spreads, merged), closest)
     frame = Frame(scale, axes, leader, share, moved + dropped)
-    return sites._replace(start=_separable_start(sites)), frame
+    return sites._replace(start=_separable_start(sites, None if given is None else merged)), frame

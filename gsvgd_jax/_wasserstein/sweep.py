@@ -3,12 +3,14 @@
 from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from .._control import staged
 from .._linalg import sum_rows
 from .lattice import SIDE, SQUARES, Lattice
+from .margin import margin_of
 from .problem import PerSite, Points, Scalar
 from .search import in_precision, locate_in_squares, score_range
 from .sites import Sites
@@ -41,47 +43,18 @@ def _row_length(dim: int) -> int:
 
 
 def _rows(sides: Float[Array, "d side m"], weights: tuple[Side, Side]) -> Float[Array, "points k"]:
-    """w[1, z, 0, ...] at each point."""
+    """w[1, z, 1, ...] at each point."""
     dim, length = len(sides), _row_length(len(sides))
 
+    padded = jnp.pad(sides, ((1, length - dim - 1), (0, 0), (0, 0)), constant_values=1)
+
     def factor(half: int) -> Side:
-        one = jnp.ones_like(sides[0])
-        columns = [one, *(sides[k] if k % 2 == half else one for k in range(dim))]
-        columns += [0 * one] * (length - len(columns))
-        return jnp.stack([weights[half] * column for column in columns], axis=-1).reshape(SIDE, -1)
+        own = (np.arange(-1, length - 1) % 2 == half)[:, None, None]
+        columns = staged(lambda: weights[half][None] * jnp.where(own, padded, 1))
+        return columns.transpose(1, 2, 0).reshape(SIDE, -1)
 
     factors = factor(0), factor(1)
     return staged(lambda: jnp.multiply(*_across(*factors))).reshape(-1, length)
-
-
-def _coverage(chunks: Array, dim: int) -> Scalar:
-    """Fitted to the worst of eleven kinds of cloud. A lattice gains less if small, or in high d."""
-    return 3.4 * dim / (dim + 14) + 1.6 / chunks
-
-
-def _margin(sums: Float[Array, "2 side side"], chunks: Int[Array, ""], dim: int) -> Scalar:
-    """What the error of the two shifts' mean stays under 99 times in 100.
-
-    `sums` adds up the integrand at each place in a square. Its Fourier transform sorts the
-    integrand's frequencies into side² classes. The rule's error is the class at the origin, which
-    the lattice was built to make the weakest, so the typical size of the others bounds it. That
-    takes a fraction of the points that the spread of many shifts would.
-    """
-    roots = jnp.sqrt(abs(jnp.fft.fft2(sums)))
-    # The classes on the edges hold what varies along one side alone.
-    inner, even, odd = (x.mean() ** 4 for x in (roots[:, 1:, 1:], roots[:, 1:, 0], roots[:, 0, 1:]))
-    typical = jnp.sqrt((inner + 0.36 * (even + odd)) / 2)
-    return jnp.hypot(_coverage(chunks, dim) * typical, (sums[0].sum() - sums[1].sum()) / 2)
-
-
-def chunks_for(ratio: Scalar, chunks: Scalar, dim: int) -> Scalar:
-    """How many chunks would give a margin `ratio` times smaller than so many did."""
-    order = min(1.05, 0.5 + 1.45 / dim)
-    needed = chunks * ratio ** (1 / order)
-    for _ in range(2):
-        change = _coverage(jnp.maximum(needed, 1), dim) / _coverage(chunks, dim)
-        needed = chunks * (ratio * change) ** (1 / order)
-    return needed
 
 
 def sweep(
@@ -130,5 +103,5 @@ def sweep(
     weights = masses.sum(axis=1)
     sums = sum_rows(totals.reshape(SIDE**2, 2, SQUARES).T) / weights[:, None]
     objective = curvature.sum() + sums.sum() / 2
-    margin = _margin(sums.reshape(2, SIDE, SIDE), rule.chunks, dim)
+    margin = margin_of(sums.reshape(2, SIDE, SIDE), rule.chunks.astype(float), dim)
     return Pass(objective, margin, masses / weights[:, None], moments / weights.sum())

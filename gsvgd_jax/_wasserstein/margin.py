@@ -1,0 +1,42 @@
+"""The error of a pass over the lattice, from the pass itself.
+
+Add up the integrand at each place in a square. The Fourier transform of those sums sorts the
+integrand's frequencies into side² classes. The rule's error is the class at the origin, which the
+lattice was built to make the weakest, so the typical size of the others bounds it. That takes a
+fraction of the points that the spread over many shifts would.
+
+The constants are fitted to the worst of the clouds in benchmarks/honesty.py.
+"""
+
+import math
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from .problem import Scalar
+
+
+def _coarseness(chunks: Scalar, dim: int) -> Scalar:
+    """How much worse than its classes suggest a small lattice can be along one side."""
+    return 1 + 10 / math.sqrt(dim) / chunks
+
+
+def margin_of(sums: Float[Array, "2 side side"], chunks: Scalar, dim: int) -> Scalar:
+    """What the error of the two shifts' mean stays under 99 times in 100."""
+    roots = jnp.sqrt(abs(jnp.fft.fft2(sums)))
+    # The classes on the edges hold what varies along one side alone.
+    inner, even, odd = (x.mean() ** 4 for x in (roots[:, 1:, 1:], roots[:, 1:, 0], roots[:, 0, 1:]))
+    typical = jnp.sqrt((inner + _coarseness(chunks, dim) ** 2 * (even + odd)) / 2)
+    # The more dimensions, the less the origin's class differs from the others.
+    factor = 2.2 * (dim - 0.6) / (dim + 13.5)
+    return jnp.hypot(factor * typical, (sums[0].sum() - sums[1].sum()) / 2)
+
+
+def chunks_for(ratio: Scalar, chunks: Scalar, dim: int) -> Scalar:
+    """About how many chunks would give a margin `ratio` times smaller than so many did."""
+    order = 0.5 + 0.95 / dim
+    needed = chunks * ratio ** (1 / order)
+    for _ in range(3):
+        change = _coarseness(jnp.maximum(needed, 1), dim) / _coarseness(chunks, dim)
+        needed = needed**0.3 * (chunks * (ratio * change) ** (1 / order)) ** 0.7
+    return needed
