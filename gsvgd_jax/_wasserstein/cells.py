@@ -16,6 +16,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from .._linalg import sum_rows
+from .flips import Mesh
 from .laplacian import Faces
 from .line import normal_density
 from .problem import PerSite, Points, Scalar
@@ -33,6 +34,7 @@ class Cells(NamedTuple):
     moments: Points
     faces: Faces
     face_moments: Float[Array, "F d"]
+    mesh: Mesh
     closed: Bool[Array, ""]
 
 
@@ -83,10 +85,10 @@ def _tetrahedron(a: Pieces, b: Pieces, c: Pieces) -> Pieces:
     return a * b * span * _integrate(integrand, span, 28)
 
 
-def _chains(simplices: Int[Array, "S d+1"]) -> Int[Array, "d+1 F"]:
+def _chains(corners: Int[Array, "d+1 S"]) -> Int[Array, "d+1 F"]:
     """Each simplex once for each unordered first pair and each order of its other sites."""
-    orders = [p for p in itertools.permutations(range(simplices.shape[1])) if p[0] < p[1]]
-    return simplices.T[np.array(orders).T].reshape(simplices.shape[1], -1)
+    orders = [p for p in itertools.permutations(range(len(corners))) if p[0] < p[1]]
+    return corners[np.array(orders).T].reshape(len(corners), -1)
 
 
 def _legs(lifted: Float[Array, "n d+1"], chains: Int[Array, "d+1 F"]) -> tuple[list, list, list]:
@@ -111,11 +113,12 @@ def _legs(lifted: Float[Array, "n d+1"], chains: Int[Array, "d+1 F"]) -> tuple[l
     return legs, directions, lengths
 
 
-def measure_cells(sites: Sites, psi: PerSite) -> Cells:
-    """The masses, first moments and faces of the cells of ψ."""
+def measure_cells(sites: Sites, psi: PerSite, earlier: Mesh) -> Cells:
+    """The masses, first moments and faces of the cells of ψ, given the mesh of a nearby ψ."""
     count, dim = sites.y.shape
     lifted = with_fence(sites, psi)
-    chains = _chains(triangulate(lifted))
+    mesh = triangulate(lifted, earlier)
+    chains = _chains(mesh.corners)
     legs, (e1, e2, *_), lengths = _legs(lifted, chains)
     i, j = chains[0], chains[1]
     # Qhull splits a vertex where many cells meet into simplices, some of them flat.
@@ -142,4 +145,4 @@ def measure_cells(sites: Sites, psi: PerSite) -> Cells:
 
     inner = jnp.maximum(i, j) < count
     faces = Faces(i * inner, j * inner, pieces.conductance * inner)
-    return Cells(objective, masses, moments, faces, (moment / lengths[0][None, :]).T, closed)
+    return Cells(objective, masses, moments, faces, (moment / lengths[0][None, :]).T, mesh, closed)

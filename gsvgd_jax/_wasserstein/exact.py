@@ -9,9 +9,11 @@ from jaxtyping import Array, Bool, Int
 from .._control import if_any, select
 from .._results import RESULTS, require
 from .cells import measure_cells
+from .flips import Mesh
 from .laplacian import blocks_of, solve_laplacian
 from .problem import Goal, Matching, PerSite, Points, Scalar
 from .sites import Sites
+from .triangulation import empty_mesh
 
 _MAX_STEPS = 600
 # What the integrals' quadrature and rounding can leave in h.
@@ -27,6 +29,7 @@ class _Iterate(NamedTuple):
     gap: Scalar
     thinnest: Scalar
     moments: Points
+    mesh: Mesh
     converged: Bool[Array, ""]
 
 
@@ -41,7 +44,7 @@ def match_exactly(sites: Sites, goal: Goal, guess: PerSite) -> Matching:
     def attempt(carry: tuple[_Iterate, Scalar, Int[Array, ""]]) -> tuple:
         at, length, steps = carry
         psi = sites.normalise(at.psi + length * at.step)
-        cells = measure_cells(sites, psi)
+        cells = measure_cells(sites, psi, at.mesh)
         ratios = jnp.where(sites.present, cells.masses / sites.weights, 1.0)
         # Newton's method converges from anywhere as long as no cell is allowed to vanish.
         thinnest = ratios.min()
@@ -56,7 +59,7 @@ def match_exactly(sites: Sites, goal: Goal, guess: PerSite) -> Matching:
             # The quadratic model that gives `gap` holds once the cells are near their sizes.
             near = (thinnest > 0.3) & (ratios.max() < 3)
             converged = near & (gap <= jnp.maximum(goal.budget(cells.objective) - _FLOOR, 1e-16))
-            return _Iterate(psi, step, cells.objective, gap, thinnest, moments, converged)
+            return _Iterate(psi, step, cells.objective, gap, thinnest, moments, cells.mesh, converged)
 
         new = select(accepted, if_any(accepted, advance, lambda: at), at)
         # A guess that empties a cell gets one more try, half way, before the plain start.
@@ -76,6 +79,7 @@ def match_exactly(sites: Sites, goal: Goal, guess: PerSite) -> Matching:
         infinity,
         zero,
         jnp.zeros_like(sites.y),
+        empty_mesh(sites),
         jnp.array(False),
     )
     end, _, steps = lax.while_loop(unfinished, attempt, (start, zero + 1, jnp.zeros((), int)))

@@ -1,5 +1,6 @@
 """Newton steps for ψ. The Hessian is the Laplacian of the graph of neighbouring cells."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -7,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.scipy.linalg import cho_solve
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from .._compile import on_cpu
 from .problem import PerSite, Points
@@ -76,40 +77,56 @@ def _cholesky(matrix: Float[Array, "*b n n"]) -> tuple[Float[Array, "*b n n"], b
     return lax.linalg.cholesky(matrix, symmetrize_input=False), True
 
 
+def _preconditioner(
+    faces: Faces, ground: Float[Array, " n"], live: Bool[Array, " n"], size: int
+) -> Callable[[Columns], Columns]:
+    """About H⁻¹: each run of `size` nodes exactly, plus the same for the graph of those runs."""
+    count = len(ground)
+    if count <= _DENSE:
+        factor = _cholesky(_assemble(*faces, ground))
+        return lambda r: cho_solve(factor, r)
+    number, (i, j, conductance) = count // size, faces
+    inside = jnp.where(i // size == j // size, conductance, 0.0)
+    local = jnp.zeros((count, size)).at[i, j % size].add(-inside).reshape(number, size, size)
+    diagonal = (faces.degrees(count) + ground).reshape(number, size, 1)
+    local = local + local.mT + diagonal * jnp.eye(size)[None]
+    # In a study on every core of a CPU, jaxlib can stall on a batch of factorisations.
+    together = None if on_cpu() else number
+    local = lax.map(lambda a: cho_solve(_cholesky(a), jnp.eye(size)), local, batch_size=together)
+    runs = Faces(i // size, j // size, conductance - inside)
+    weak = 1e-12 + (ground * live).reshape(number, size).sum(axis=1)
+    coarse = _preconditioner(runs, weak, jnp.ones(number, bool), _BLOCK)
+
+    def apply(r: Columns) -> Columns:
+        grouped = (r * live[:, None]).reshape(number, size, -1)
+        x = local @ grouped + coarse(grouped.sum(axis=1))[:, None, :]
+        return x.reshape(count, -1) * live[:, None]
+
+    return apply
+
+
 def solve_laplacian(
     faces: Faces, sites: Sites, blocks: Int[Array, "blocks size"] | None, rhs: Columns
 ) -> Columns:
     """H⁻¹ rhs, for columns that sum to zero."""
     count = len(rhs)
-    degrees = faces.degrees(count)
     # H is singular along constants. This ground is too weak to matter in any other direction.
-    ground = jnp.where(sites.present, 1e-7 * sites.weights + 1e-14 * jnp.abs(degrees), 1.0)
+    ground = 1e-7 * sites.weights + 1e-14 * jnp.abs(faces.degrees(count))
+    ground = jnp.where(sites.present, ground, 1.0)
     if blocks is None:
         return cho_solve(_cholesky(_assemble(*faces, ground)), rhs)
 
-    # Two levels precondition the iteration: each block exactly, and the blocks as single nodes.
-    number, size = blocks.shape
-    padding = (0, blocks.size - count)
-    position = jnp.zeros(blocks.size, int).at[blocks.ravel()].set(jnp.arange(blocks.size))[:count]
-    block, slot = position // size, position % size
-    i, j, conductance = faces
-    inside = jnp.where(block[i] == block[j], conductance, 0.0)
-    local = jnp.zeros((number, size, size)).at[block[i], slot[i], slot[j]].add(-inside)
-    diagonal = jnp.pad(degrees + ground, padding, constant_values=1.0)[blocks]
-    local = local + local.mT + diagonal[:, :, None] * jnp.eye(size)[None]
-    # In a study on every core of a CPU, jaxlib can stall on a batch of factorisations.
-    together = None if on_cpu() else number
-    local = lax.map(lambda a: cho_solve(_cholesky(a), jnp.eye(size)), local, batch_size=together)
-    live = sites.present[:, None]
-    weak = jnp.full(number, 1e-12).at[block].add(ground * sites.present)
-    coarse = _cholesky(_assemble(block[i], block[j], conductance, weak))
-
-    def precondition(r: Columns) -> Columns:
-        grouped = jnp.pad(r * live, (padding, (0, 0)))[blocks]
-        x = local @ grouped + cho_solve(coarse, grouped.sum(axis=1))[:, None, :]
-        return x[block, slot] * live
+    # In the blocks' order, neighbours are also near in memory.
+    order, total = blocks.ravel(), blocks.size
+    place = jnp.zeros(total, jnp.int32).at[order].set(jnp.arange(total, dtype=jnp.int32))
+    faces = Faces(place[faces.i], place[faces.j], faces.conductance)
+    live = sites.present.at[order].get(mode="fill", fill_value=False)
+    ground = ground.at[order].get(mode="fill", fill_value=1.0)
+    rhs = rhs.at[order].get(mode="fill", fill_value=0.0) * live[:, None]
 
     def hessian(x: Columns) -> Columns:
-        return faces.net(count, conductance[:, None] * (x[i] - x[j])) + ground[:, None] * x
+        flux = faces.conductance[:, None] * (x[faces.i] - x[faces.j])
+        return faces.net(total, flux) + ground[:, None] * x
 
-    return jax.scipy.sparse.linalg.cg(hessian, rhs * live, tol=1e-3, maxiter=500, M=precondition)[0]
+    inverse = _preconditioner(faces, ground, live, blocks.shape[1])
+    return jax.scipy.sparse.linalg.cg(hessian, rhs, tol=1e-3, maxiter=500, M=inverse)[0][place[:count]]

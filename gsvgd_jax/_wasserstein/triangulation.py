@@ -1,11 +1,16 @@
 """Which cells meet: the lower convex hull of the lifted sites (yᵢ, ψᵢ), by Qhull on the host."""
 
+import contextlib
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 from scipy.spatial import ConvexHull, QhullError
 
+from .._control import if_any
+from .flips import Mesh, link, mend
 from .problem import ABSENT, PerSite
 from .sites import Sites
 
@@ -25,26 +30,41 @@ def with_fence(sites: Sites, psi: PerSite) -> Float[Array, "N+2d d+1"]:
     return jnp.vstack([jnp.column_stack([sites.y, psi]), jnp.column_stack([fence, height])])
 
 
-def triangulate(lifted: Float[Array, "n d+1"]) -> Int[Array, "simplices d+1"]:
-    """The sites that meet at each vertex of the diagram. Unused rows, or all on failure, are 0."""
-    count, width = lifted.shape
+def empty_mesh(sites: Sites) -> Mesh:
+    """A mesh with room for any diagram of these sites."""
+    dim = sites.y.shape[1]
+    count = len(sites.y) + 2 * dim
     # A plane has fewer than 2n triangles. Space has about 6.8n tetrahedra, but no linear bound.
-    capacity = 2 * count if width == 3 else 8 * count + 512
+    corners = jnp.zeros((dim + 1, 2 * count if dim == 2 else 8 * count + 512), jnp.int32)
+    return Mesh(corners, corners[: 3 * (dim == 2)], jnp.array(False))
 
-    def lower_hull(lifted: np.ndarray) -> np.ndarray:
-        points = np.asarray(lifted)
-        present = np.flatnonzero(points[:, -1] < ABSENT)
-        simplices = np.zeros((capacity, width), np.int32)
-        try:
-            # Q12 accepts the wide merged facets of grids; the caller checks that each cell closes.
-            # Q7 goes depth first, which keeps a large hull in cache.
-            hull = ConvexHull(points[present], qhull_options="Q5 Q7 Q12")
-        except (QhullError, ValueError):
-            return simplices
-        lower = present[hull.simplices[hull.equations[:, -2] < -1e-3]]
-        if len(lower) <= capacity:
-            simplices[: len(lower)] = lower
-        return simplices
 
-    shape = jax.ShapeDtypeStruct((capacity, width), jnp.int32)
-    return jax.pure_callback(lower_hull, shape, lifted, vmap_method="sequential")
+def _lower_hull(lifted: np.ndarray, capacity: int) -> Mesh:
+    """On the host. On failure the mesh is empty."""
+    points = np.asarray(lifted)
+    present, width = np.flatnonzero(points[:, -1] < ABSENT), points.shape[1]
+    corners, neighbours = np.zeros((width, capacity), np.int32), np.full((width, capacity), -1)
+    # Q12 accepts the wide merged facets of grids; the caller checks that each cell closes.
+    # Q7 goes depth first, which keeps a large hull in cache.
+    with contextlib.suppress(QhullError, ValueError):
+        hull = ConvexHull(points[present], qhull_options="Q5 Q7 Q12")
+        is_lower = hull.equations[:, -2] < -1e-3
+        if (used := np.count_nonzero(is_lower)) <= capacity:
+            corners[:, :used] = present[hull.simplices[is_lower].T]
+            places = np.where(is_lower, np.cumsum(is_lower) - 1, -1)
+            neighbours[:, :used] = places[hull.neighbors[is_lower].T]
+    found = link(points, corners, neighbours) if width == 3 else (corners, corners[:0], np.False_)
+    return Mesh(*(np.asarray(x, t) for x, t in zip(found, "ii?", strict=True)))  # pyright: ignore[reportArgumentType]
+
+
+def triangulate(lifted: Float[Array, "n d+1"], earlier: Mesh) -> Mesh:
+    """The mesh of these lifted sites. In a plane, that of `earlier` heights is mended if it can be."""
+
+    def afresh() -> Mesh:
+        on_host = functools.partial(_lower_hull, capacity=earlier.corners.shape[1])
+        return jax.pure_callback(on_host, earlier, lifted, vmap_method="sequential")
+
+    if lifted.shape[1] > 3:
+        return afresh()
+    mesh, mended = mend(lifted, earlier)
+    return if_any(~mended, afresh, lambda: mesh)
