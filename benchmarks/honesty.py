@@ -41,7 +41,10 @@ def factors(kind, rng, dim, count):
     if kind == "grid":
         counts = 2 ** rng.multinomial(doublings, np.ones(dim) / dim)
         sds = 10 ** rng.uniform(-1, 0, (dim, 1))
-        return [(ndtri((np.arange(n)[:, None] + 0.5) / n) * s, s) for n, s in zip(counts, sds, strict=True)]
+        return [
+            (ndtri((np.arange(n)[:, None] + 0.5) / n) * s, s)
+            for n, s in zip(counts, sds, strict=True)
+        ]
     if kind == "product":
         dims = [min(3, dim - k) for k in range(0, dim, 3)]
         counts = [2 ** len(share) for share in np.array_split(range(doublings), len(dims))]
@@ -66,7 +69,12 @@ def problem(kind, rng, dim, count):
 
 
 def main(cases):
-    heading("d", "N", "Cloud", *(f"misses at {rtol:g} (rms of error over .error)" for rtol in TOLERANCES))
+    heading(
+        "d",
+        "N",
+        "Cloud",
+        *(f"misses at {rtol:g} (rms of error over .error)" for rtol in TOLERANCES),
+    )
     for (dim, count, clouds), kind in itertools.product(cases, KINDS + PRODUCTS):
         rng, scores = np.random.default_rng(dim * count), []
         # A reference that is not exact costs fifty solves, so each is used for ten keys.
@@ -78,9 +86,14 @@ def main(cases):
                 found = gs.w2_squared(points, rho, key=key, rtol=rtol, method="sampled")
                 scores.append((found.value - truth) / np.hypot(found.error, doubt))
         columns = np.reshape(scores, (-1, len(TOLERANCES))).T
-        row(dim, count, kind, *(f"{np.sum(abs(z) > 1)} of {len(z)} ({rms(z):.2f})" for z in columns))
+        row(
+            dim, count, kind, *(f"{np.sum(abs(z) > 1)} of {len(z)} ({rms(z):.2f})" for z in columns)
+        )
 
 
 if __name__ == "__main__":
     asked = [tuple(map(int, word.split(","))) for word in sys.argv[1:]]
-    main(asked or [(d, 64, 400) for d in (2, 3, 5, 10)] + [(3, 512, 100), (7, 256, 100), (30, 16, 200)])
+    main(
+        asked
+        or [(d, 64, 400) for d in (2, 3, 5, 10)] + [(3, 512, 100), (7, 256, 100), (30, 16, 200)]
+    )

@@ -8,7 +8,15 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 from .._compile import brisk_jit
 from .._control import envelope, frozen, no_derivative
 from .._gaussian import Gaussian, as_gaussian
-from .._inputs import as_array, as_count, as_operand, as_tolerance, check_finite, dynamic, key_or_default
+from .._inputs import (
+    as_array,
+    as_count,
+    as_operand,
+    as_tolerance,
+    check_finite,
+    dynamic,
+    key_or_default,
+)
 from .._linalg import matmul
 from .._results import RESULTS, blank_unless, deliver, first_failure, require, succeeded
 from .engines import Hint, Method, choose_method, match

@@ -18,7 +18,16 @@ from .._linalg import sum_rows
 from .laplacian import Faces
 from .lattice import Seed, scattered_points
 from .problem import PerSite, Points, Scalar
-from .search import Owners, PerSample, Samples, in_precision, largest, locate, project, smallest_in_rows
+from .search import (
+    Owners,
+    PerSample,
+    Samples,
+    in_precision,
+    largest,
+    locate,
+    project,
+    smallest_in_rows,
+)
 from .sites import Sites
 
 _RAYS_PER_SITE, _BATCH = 16, 2048
@@ -59,7 +68,12 @@ def _exits(
 
 
 def _lifelines(
-    sites: Sites, psi: PerSite, starving: Bool[Array, " N"], z: Samples, best: PerSample, owner: Owners
+    sites: Sites,
+    psi: PerSite,
+    starving: Bool[Array, " N"],
+    z: Samples,
+    best: PerSample,
+    owner: Owners,
 ) -> tuple[Int[Array, "groups N"], Float[Array, "groups N"]]:
     """In each group, the cell where each starving site comes closest to winning, and by how much."""
     count, batch = len(psi), min(len(psi), 8)
@@ -83,7 +97,12 @@ def _lifelines(
 
 
 def estimate_faces(
-    sites: Sites, psi: PerSite, masses: PerSite, moments: Points, seed: Seed, double: Bool[Array, ""]
+    sites: Sites,
+    psi: PerSite,
+    masses: PerSite,
+    moments: Points,
+    seed: Seed,
+    double: Bool[Array, ""],
 ) -> tuple[Faces, Samples, Scalar]:
     """The faces of the cells of ψ, where they lie, and what starved cells may add to the gap.
 
@@ -100,7 +119,9 @@ def estimate_faces(
         return *in_precision(double, _exits, sites.y, psi, centres, z), z
 
     found = lax.map(batch, size * jnp.arange(batches))
-    i, j, conductance, exits, best, z = (jnp.moveaxis(x, 0, -2).reshape(*x.shape[1:-1], -1) for x in found)
+    i, j, conductance, exits, best, z = (
+        jnp.moveaxis(x, 0, -2).reshape(*x.shape[1:-1], -1) for x in found
+    )
     # A ray stands for its share of its own cell's mass, which is known better than its count, and
     # each face is met from both sides. The mass is taken part of the way to its target, as the faces
     # will grow or shrink with it.

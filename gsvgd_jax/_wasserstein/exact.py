@@ -59,7 +59,9 @@ def match_exactly(sites: Sites, goal: Goal, guess: PerSite) -> Matching:
             # The quadratic model that gives `gap` holds once the cells are near their sizes.
             near = (thinnest > 0.3) & (ratios.max() < 3)
             converged = near & (gap <= jnp.maximum(goal.budget(cells.objective) - _FLOOR, 1e-16))
-            return _Iterate(psi, step, cells.objective, gap, thinnest, moments, cells.mesh, converged)
+            return _Iterate(
+                psi, step, cells.objective, gap, thinnest, moments, cells.mesh, converged
+            )
 
         new = select(accepted, if_any(accepted, advance, lambda: at), at)
         # A guess that empties a cell gets one more try, half way, before the plain start.

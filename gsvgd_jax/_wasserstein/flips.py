@@ -48,7 +48,9 @@ def link(
     twins = np.where(neighbours < 0, own, facing * count + neighbours)
     # Qhull can leave flat or folded triangles where sites nearly coincide.
     agree = corners[[1, 2, 0]].take(twins, mode="clip") == corners[[2, 0, 1]]
-    sound = np.all(agree | (twins == own)) & np.all((abs(area) > 1e-14 * size) | (corners[0] == corners[1]))
+    sound = np.all(agree | (twins == own)) & np.all(
+        (abs(area) > 1e-14 * size) | (corners[0] == corners[1])
+    )
     return corners, twins, sound
 
 
@@ -56,7 +58,11 @@ def _judge(lifted: Float[Array, "n 3"], mesh: Mesh) -> Slots:
     """For the edge opposite each corner: 1 if it is surely wrong, plus 2 if it cannot be turned."""
     a = staged(lambda: jnp.stack([column[mesh.corners] for column in lifted.T]))
     b, c, d = staged(
-        lambda: (jnp.roll(a, -1, 1), jnp.roll(a, 1, 1), jnp.stack([x.ravel()[mesh.twins] for x in a]))
+        lambda: (
+            jnp.roll(a, -1, 1),
+            jnp.roll(a, 1, 1),
+            jnp.stack([x.ravel()[mesh.twins] for x in a]),
+        )
     )
 
     def verdict() -> Slots:
@@ -75,7 +81,9 @@ def _flip(mesh: Mesh, wanted: Bool[Array, "3 simplices"]) -> Mesh:
     corners, twins, _ = mesh
     own = jnp.arange(twins.size, dtype=jnp.int32).reshape(twins.shape)
     # An edge's rank is the same from both sides, and scrambled so that no long queue forms.
-    rank = jnp.where(wanted, (jnp.minimum(own, twins) + 1).astype(jnp.uint32) * np.uint32(0x9E3779B1), 0)
+    rank = jnp.where(
+        wanted, (jnp.minimum(own, twins) + 1).astype(jnp.uint32) * np.uint32(0x9E3779B1), 0
+    )
     first = staged(lambda: wanted & (rank == rank.max(axis=0, keepdims=True)))
     turned = staged(lambda: first & first.ravel()[twins])
 

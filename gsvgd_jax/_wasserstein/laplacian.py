@@ -129,4 +129,6 @@ def solve_laplacian(
         return faces.net(total, flux) + ground[:, None] * x
 
     inverse = _preconditioner(faces, ground, live, blocks.shape[1])
-    return jax.scipy.sparse.linalg.cg(hessian, rhs, tol=1e-3, maxiter=500, M=inverse)[0][place[:count]]
+    return jax.scipy.sparse.linalg.cg(hessian, rhs, tol=1e-2, maxiter=500, M=inverse)[0][
+        place[:count]
+    ]

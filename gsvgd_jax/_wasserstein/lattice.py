@@ -43,9 +43,18 @@ def _cyclic_order(prime: int) -> np.ndarray:
     raise AssertionError(f"{prime} is not an odd prime")
 
 
-def _kernel(x: np.ndarray, dim: int) -> np.ndarray:
-    """That of a weighted Korobov space, along one axis."""
-    return 1 + min(0.5, 6 / dim**1.4) * 2 * np.pi**2 * (x % 1 * (x % 1 - 1) + 1 / 6)
+def _kernel(x: np.ndarray, dim: int, prime: int) -> np.ndarray:
+    """Along one axis, that of a weighted Korobov space.
+
+    In a few dimensions a narrow bump is added. It keeps the lattice from aliasing any low frequency,
+    however oblique, as the kinks between cells lie in every direction.
+    """
+    x, reach = (x + 0.5) % 1 - 0.5, 0.35 * (SIDE**2 * prime) ** (1 / dim)
+    kernel = 1 + min(0.5, 6 / dim**1.4) * 2 * np.pi**2 * (x**2 - abs(x) + 1 / 6)
+    if dim > 5:
+        return kernel
+    bump = reach * math.sqrt(2 * np.pi) * np.exp(-2 * (np.pi * reach * x) ** 2) - 1
+    return kernel + 3 ** (3 / dim) / (2 * reach**2) * bump
 
 
 def _offsets(dim: int) -> np.ndarray:
@@ -67,7 +76,7 @@ def _generator(prime: int, dim: int) -> np.ndarray:
 
     @functools.cache
     def kernel(offsets: tuple[float, ...]) -> tuple[np.ndarray, np.ndarray]:
-        values = _kernel(x[None, :] + np.array(offsets)[:, None], dim)
+        values = _kernel(x[None, :] + np.array(offsets)[:, None], dim, prime)
         return values, np.fft.rfft(values, size)
 
     for axis, offsets in enumerate(_offsets(dim)):

@@ -16,6 +16,11 @@ from jaxtyping import Array, Float
 from .problem import Scalar
 
 
+def _coverage(chunks: Scalar, dim: int) -> Scalar:
+    """The more dimensions or points, the less the origin's class can be trusted to be weak."""
+    return jnp.maximum(2.3 * (dim - 0.4) / (dim + 17.5), jnp.minimum(0.17 * chunks**0.32, 1.2))
+
+
 def _coarseness(chunks: Scalar, dim: int) -> Scalar:
     """How much worse than its classes suggest a small lattice can be along one side."""
     return 1 + 10 / math.sqrt(dim) / chunks
@@ -27,14 +32,12 @@ def margin_of(sums: Float[Array, "2 side side"], chunks: Scalar, dim: int) -> Sc
     # The classes on the edges hold what varies along one side alone.
     inner, even, odd = (x.mean() ** 4 for x in (roots[:, 1:, 1:], roots[:, 1:, 0], roots[:, 0, 1:]))
     typical = jnp.sqrt((inner + _coarseness(chunks, dim) ** 2 * (even + odd)) / 2)
-    # The more dimensions, the less the origin's class differs from the others.
-    factor = 2.2 * (dim - 0.6) / (dim + 13.5)
-    return jnp.hypot(factor * typical, (sums[0].sum() - sums[1].sum()) / 2)
+    return jnp.hypot(_coverage(chunks, dim) * typical, (sums[0].sum() - sums[1].sum()) / 2)
 
 
 def chunks_for(ratio: Scalar, chunks: Scalar, dim: int) -> Scalar:
     """About how many chunks would give a margin `ratio` times smaller than so many did."""
-    order = 0.5 + 0.95 / dim
+    order = 0.5 + 0.9 / max(dim, 3)
     needed = chunks * ratio ** (1 / order)
     for _ in range(3):
         change = _coarseness(jnp.maximum(needed, 1), dim) / _coarseness(chunks, dim)

@@ -81,7 +81,9 @@ def _plan(
     # one before left little.
     following = jnp.where(left < 1, last, 0.8 * jnp.sqrt(needed * chunks))
     following = jnp.clip(following, jnp.where(error < 1.5, 0.4, 1) * chunks, 64 * chunks)
-    following = jnp.where((gap < jitter) & (error >= 1.5), jnp.maximum(following, 1.5 * chunks), following)
+    following = jnp.where(
+        (gap < jitter) & (error >= 1.5), jnp.maximum(following, 1.5 * chunks), following
+    )
     return needed, jnp.where((left < 3) | (gap < 3 * jitter + margin), following, chunks)
 
 
@@ -145,7 +147,14 @@ def match_by_sampling(
         # By Stein's lemma, these are the best coefficients for the quadratic.
         curvature = jnp.sum(moments * sites.y, axis=0)
         new = _Iterate(
-            psi, trust * step, objective, margin, estimate, curvature, needed, jnp.maximum(following, fewest)
+            psi,
+            trust * step,
+            objective,
+            margin,
+            estimate,
+            curvature,
+            needed,
+            jnp.maximum(following, fewest),
         )
         # If ever shorter steps are refused, it is the accepted pass that was lucky.
         descended = objective < at.objective + (margin + at.margin) / length**0.25

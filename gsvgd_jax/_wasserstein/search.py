@@ -102,7 +102,9 @@ def _leading(
     def fold(leader: tuple[Array, Array], block: tuple) -> tuple[tuple, None]:
         parts = staged(lambda: prepare(*block[1:]))
         firsts = jnp.arange(0, size, _WIDTH, dtype=jnp.int32)
-        top = lax.scan(lambda top, k: (jnp.maximum(top, some(k, parts)), None), leader[0], firsts)[0]
+        top = lax.scan(lambda top, k: (jnp.maximum(top, some(k, parts)), None), leader[0], firsts)[
+            0
+        ]
         if blocks == 1:
             return (top, 0), None
         return (top, jnp.maximum(leader[1], (top != leader[0]) * block[0])), None

@@ -28,6 +28,13 @@ class Sites(NamedTuple):
         return 1 - 0.38 * self.widths - 0.25 * self.widths**2
 
     @property
+    def relevance(self) -> Float[Array, " d"]:
+        """1 for an axis that the cells divide, and less as the cloud is too thin there for that."""
+        return jnp.minimum(
+            (self.spreads + 1e-100) / (self.widths[0] ** 2 * self.spreads[0] + 1e-100), 1
+        )
+
+    @property
     def bures(self) -> PerSite:
         """The ψ of the linear map between the two covariances, for a cloud that spans."""
         return self.y**2 @ (self.shrinkage / self.spreads) / 2

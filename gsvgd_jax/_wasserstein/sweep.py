@@ -67,19 +67,20 @@ def sweep(
     """The maximum is close to Σₖ curvatureₖ (zₖ² + 1) / 2, whose mean is known."""
     count, dim = sites.y.shape
     reach, length = score_range(sites.y, psi), _row_length(dim)
-    # Sampling wider and weighting makes the integrand periodic, as a lattice wants. In many
-    # dimensions the weights would cost more than that gains.
-    width = 1 + min(0.37, 1.55 / dim)
+    # Sampling wider and weighting makes the integrand periodic, as a lattice wants. On many axes, or
+    # on one that hardly matters, the weights would cost more than that gains.
+    widening = 1 + sites.relevance * jnp.minimum(0.37, 1.55 / sites.relevance.sum())
+    widening = widening.astype(jnp.float32)[:, None, None]
 
     def measure(sides: Array, real: Array, half: int) -> tuple[Side, Side]:
         squares = sides[half::2] ** 2
-        weight = jnp.exp((width**-2 - 1) * sum_rows(squares) / 2) * real[None, :]
+        weight = jnp.exp(sum_rows((widening[half::2] ** -2 - 1) * squares) / 2) * real[None, :]
         return weight, sum_rows(curvature[half::2, None, None] * (squares.astype(float) + 1)) / 2
 
     def add(index: Int[Array, ""], carry: tuple[Square, Array]) -> tuple[Square, Array]:
         totals, integrals = carry
         sides, real = rule.chunk(index)
-        sides = width * sides
+        sides = widening * sides
         best, owner = in_precision(double, locate_in_squares, sites.y, psi, reach, sides)
         weights, known = staged(
             lambda: tuple(zip(*(measure(sides, real, half) for half in (0, 1)), strict=True))
@@ -93,7 +94,9 @@ def sweep(
 
         totals, places = staged(gain)
         blank, rows = jnp.zeros(integrals.shape, jnp.float32), _rows(sides, weights)
-        sums = lax.scatter_add(blank, places.reshape(-1, 1), rows, _INTO_FLAT, mode="promise_in_bounds")
+        sums = lax.scatter_add(
+            blank, places.reshape(-1, 1), rows, _INTO_FLAT, mode="promise_in_bounds"
+        )
         return totals, integrals + sums.astype(float)
 
     start = jnp.zeros((SIDE, SIDE, 2 * SQUARES)), jnp.zeros(2 * count * length)
