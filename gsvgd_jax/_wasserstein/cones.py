@@ -16,7 +16,7 @@ from jaxtyping import Array, Bool, Float, Int
 from .._control import if_any, staged
 from .._linalg import sum_rows
 from .laplacian import Faces
-from .lattice import Seed, scattered_points
+from .lattice import Seed, random_points
 from .problem import PerSite, Points, Scalar
 from .search import (
     Owners,
@@ -115,7 +115,8 @@ def estimate_faces(
     centres = moments / jnp.maximum(masses, 1e-30)[:, None]
 
     def batch(first: Int[Array, ""]) -> tuple:
-        z = scattered_points(seed, first, size)
+        # Too few for a lattice, whose planes would miss some faces every time.
+        z = random_points(seed, first, size)
         return *in_precision(double, _exits, sites.y, psi, centres, z), z
 
     found = lax.map(batch, size * jnp.arange(batches))

@@ -95,7 +95,7 @@ def _wrapped(x: np.ndarray) -> np.ndarray:
     return np.round(x % 1 * 2**32).astype(np.int64).astype(np.int32)
 
 
-def reseed(seed: Seed, index: Int[Array, ""] | int) -> Seed:
+def reseed(seed: Seed, index: Int[Array, "..."] | int) -> Seed:
     """The `index`th of a family of unrelated seeds. It compiles far faster than `fold_in`."""
     x = seed + jnp.asarray(index + 1).astype(seed.dtype) * np.uint32(0x9E3779B9)
     for multiplier in (0x85EBCA6B, 0xC2B2AE35):
@@ -122,12 +122,10 @@ def _normal_quantile(x: Int[Array, "*s"]) -> Float[Array, "*s"]:
     return u * functools.reduce(lambda total, c: total * t + c, _quantile_polynomial())
 
 
-def scattered_points(seed: Seed, first: Int[Array, ""], count: int) -> Float[Array, "d count"]:
-    """A stretch of a Kronecker sequence, which is fairly even at every length. In float32."""
-    primes = [n for n in range(2, 320) if _prime_below(n) == n][: len(seed)]
-    k = first.astype(jnp.int32) + jnp.arange(count, dtype=jnp.int32)
-    shift = seed.astype(jnp.int32)
-    cube = staged(lambda: shift[:, None] + _wrapped(np.sqrt(primes))[:, None] * k[None, :])
+def random_points(seed: Seed, first: Int[Array, ""], count: int) -> Float[Array, "d count"]:
+    """A stretch of a stream of independent normal points, in float32."""
+    k = first.astype(seed.dtype) + jnp.arange(count, dtype=seed.dtype)
+    cube = staged(lambda: reseed(seed[:, None], k[None, :]).astype(jnp.int32))
     return staged(lambda: _normal_quantile(cube))
 
 
