@@ -140,6 +140,38 @@ def test_the_error_is_honest(family, size):
     assert misses <= 1 + size // 100
 
 
+@sizes(30, 400)
+@pytest.mark.parametrize("dim", [3, 10])
+def test_the_error_is_honest_on_a_line(dim, size):
+    """Thin cells with near twins, and axes that add nothing but noise."""
+    rng, misses = np.random.default_rng(2), 0
+    sds = np.where(np.arange(dim) == 0, 1, 0.05)
+    rho = gs.Gaussian(np.zeros(dim), np.diag(sds**2))
+    for k in range(size):
+        t = rng.normal(size=64)
+        t[1] = t[0] + 10 ** rng.uniform(-7, -3)
+        found = gs.w2_squared(np.outer(t, np.eye(dim)[0]), rho, key=jax.random.key(k))
+        misses += abs(found.value - w2_on_line(t) - np.sum(sds[1:] ** 2)) > found.error
+    assert misses <= 1 + size // 100
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("dim", "count"), [(1, 300), (2, 700), (3, 1024), (3, 4096)])
+def test_sampling_takes_few_steps_on_large_clouds(dim, count):
+    points = np.random.default_rng(0).normal(size=(count, dim))
+    found = gs.w2_squared(points, standard(dim), method="sampled")
+    exact = gs.w2_squared(points, standard(dim), rtol=1e-9)
+    assert abs(found.value - exact.value) <= found.error
+    assert found.num_steps <= 6
+
+
+@pytest.mark.slow
+def test_a_large_grid_in_the_plane():
+    """Its Hessian has three levels, and four cells meet at each vertex."""
+    points, rho, truth = product_grid(np.random.default_rng(0), (160, 160), 10)
+    assert gs.w2_squared(points, rho).value == approx(truth, rel=1e-8)
+
+
 @pytest.mark.parametrize(("dim", "rtol"), [(1, 1e-9), (2, 1e-9), slow(3, 1e-3)])
 def test_weights_are_repeats(dim, rtol):
     rng = np.random.default_rng(0)

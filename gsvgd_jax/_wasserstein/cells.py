@@ -33,9 +33,14 @@ class Cells(NamedTuple):
     masses: PerSite
     moments: Points
     faces: Faces
-    face_moments: Float[Array, "F d"]
+    face_moments: Float[Array, "F d"]  # each piece's conductance times its centre
     mesh: Mesh
     closed: Bool[Array, ""]
+
+    def moments_after(self, step: PerSite) -> Points:
+        """The first moments, to first order, once ψ has taken this step."""
+        fall = step[self.faces.j] - step[self.faces.i]
+        return self.moments + self.faces.net(len(step), self.face_moments * fall[:, None])
 
 
 def _integrate(integrand: Callable[[Scalar], Pieces], like: Pieces, order: int) -> Pieces:

@@ -36,8 +36,8 @@ _GROUPS = 8
 
 def _exits(
     y: Points, psi: PerSite, centres: Points, z: Samples
-) -> tuple[Owners, Owners, PerSample, Samples, PerSample]:
-    """Each point's cell; the next on its ray; that face's conductance; the exit; and z's score."""
+) -> tuple[Owners, Owners, PerSample, PerSample]:
+    """Each point's cell; the next on its ray; that face's conductance; and z's score."""
     dim, owner = len(z), locate(y, psi, z)
     # Rounding must not let the owner overtake itself.
     slack = 30 * jnp.finfo(y.dtype).eps
@@ -54,7 +54,7 @@ def _exits(
     tau, other = largest(lambda y, psi: (project(y, along) - slope[None, :]) / lead(y, psi), y, psi)
     rival, rival_height = staged(lambda: (y.T[:, other], psi[other]))
 
-    def weigh() -> tuple[PerSample, Samples]:
+    def weigh() -> PerSample:
         # Height times |yᵢ - yⱼ| is the owner's lead at the centre.
         ahead = abs(top + rival_height - sum_rows(rival * centre)) + slack
         fraction = jnp.clip(tau, 1e-2, 1)
@@ -62,9 +62,9 @@ def _exits(
         # This k offsets the slope of the density, so that the weight varies little along a ray.
         k = 0.8 * jnp.clip(sum_rows((x - centre) * x), 0, dim - math.sqrt(dim))
         weight = (dim - k) * jnp.exp(sum_rows(z**2 - x**2) / 2 - k * jnp.log(fraction))
-        return jnp.where((other != owner) & (tau > 1e-2), weight / ahead, 0), x
+        return jnp.where((other != owner) & (tau > 1e-2), weight / ahead, 0)
 
-    return owner, other, *staged(weigh), top + slope
+    return owner, other, staged(weigh), top + slope
 
 
 def _lifelines(
@@ -75,7 +75,7 @@ def _lifelines(
     best: PerSample,
     owner: Owners,
 ) -> tuple[Int[Array, "groups N"], Float[Array, "groups N"]]:
-    """In each group, the cell where each starving site comes closest to winning, and by how much."""
+    """In each group, the cell where each starving site comes closest to winning, and how close."""
     count, batch = len(psi), min(len(psi), 8)
     groups = [jnp.stack(jnp.split(x, _GROUPS, axis=-1)) for x in (z, best, owner)]
     queue = jnp.nonzero(starving, size=count + batch, fill_value=count)[0]
@@ -100,19 +100,19 @@ def estimate_faces(
     sites: Sites,
     psi: PerSite,
     masses: PerSite,
-    moments: Points,
+    centres: Points,
     seed: Seed,
     double: Bool[Array, ""],
-) -> tuple[Faces, Samples, Scalar]:
-    """The faces of the cells of ψ, where they lie, and what starved cells may add to the gap.
+) -> tuple[Faces, Scalar]:
+    """The faces of the cells of ψ, and what starved cells may add to the gap.
 
     A cell that is empty, or nearly, has no faces to speak of. It gets links to the cells where it
     comes closest to winning, as strong as a secant through that shortfall.
     """
     count, dim = sites.y.shape
+    # A small cloud gets up to twice its share, since its Hessian's errors average out less.
     batches = -(-_RAYS_PER_SITE * count // _BATCH)
     size = min(_BATCH, -(-2 * _RAYS_PER_SITE * count // (batches * 512)) * 512)
-    centres = moments / jnp.maximum(masses, 1e-30)[:, None]
 
     def batch(first: Int[Array, ""]) -> tuple:
         # Too few for a lattice, whose planes would miss some faces every time.
@@ -120,12 +120,10 @@ def estimate_faces(
         return *in_precision(double, _exits, sites.y, psi, centres, z), z
 
     found = lax.map(batch, size * jnp.arange(batches))
-    i, j, conductance, exits, best, z = (
-        jnp.moveaxis(x, 0, -2).reshape(*x.shape[1:-1], -1) for x in found
-    )
+    i, j, conductance, best, z = (jnp.moveaxis(x, 0, -2).reshape(*x.shape[1:-1], -1) for x in found)
     # A ray stands for its share of its own cell's mass, which is known better than its count, and
-    # each face is met from both sides. The mass is taken part of the way to its target, as the faces
-    # will grow or shrink with it.
+    # each face is met from both sides. The mass is taken part of the way to its target, as the
+    # faces will grow or shrink with it.
     rays = jnp.maximum(jnp.zeros(count).at[i].add(1.0), 1)
     shares = (0.55 * masses + 0.45 * sites.weights) / (2 * rays)
     # The inverse of a noisy H is too large on average.
@@ -146,4 +144,4 @@ def estimate_faces(
     blank = guests, jnp.zeros(guests.shape), jnp.zeros(())
     hosts, links, doubt = if_any(starving.any(), rescue, lambda: blank)
     extra = Faces(guests.ravel(), hosts.ravel(), links.ravel())
-    return jax.tree.map(lambda *x: jnp.concatenate(x), faces, extra), exits, doubt
+    return jax.tree.map(lambda *x: jnp.concatenate(x), faces, extra), doubt

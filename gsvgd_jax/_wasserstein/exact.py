@@ -55,7 +55,7 @@ def match_exactly(sites: Sites, goal: Goal, guess: PerSite) -> Matching:
             excess = cells.masses - sites.weights
             step = solve_laplacian(cells.faces, sites, blocks, excess[:, None])[:, 0]
             gap = jnp.abs(excess @ step) / 2
-            moments = cells.moments + cells.faces.moment_change(cells.face_moments, step)
+            moments = cells.moments_after(step)
             # The quadratic model that gives `gap` holds once the cells are near their sizes.
             near = (thinnest > 0.3) & (ratios.max() < 3)
             converged = near & (gap <= jnp.maximum(goal.budget(cells.objective) - _FLOOR, 1e-16))

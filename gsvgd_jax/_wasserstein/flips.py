@@ -1,8 +1,8 @@
 """Mending the triangulation of a plane after the heights of its sites have moved.
 
-An edge is wrong if the far corner of one of its triangles lies below the plane of the other. Turning
-it to join the two far corners lowers the surface. A Newton step needs a few rounds of such flips,
-each of them over all edges at once.
+An edge is wrong if the far corner of one of its triangles lies below the plane of the other.
+Turning it to join the two far corners lowers the surface. A Newton step needs a few rounds of such
+flips, each of them over all edges at once.
 """
 
 from typing import NamedTuple

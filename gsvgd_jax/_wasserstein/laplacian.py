@@ -11,7 +11,7 @@ from jax.scipy.linalg import cho_solve
 from jaxtyping import Array, Bool, Float, Int
 
 from .._compile import on_cpu
-from .problem import PerSite, Points
+from .problem import PerSite
 from .sites import Sites
 
 Columns = Float[Array, "N k"]
@@ -35,13 +35,6 @@ class Faces(NamedTuple):
     def net(self, count: int, flux: Float[Array, "F *k"]) -> Float[Array, "N *k"]:
         """What each cell gains when `flux` passes from j to i."""
         return jnp.zeros((count, *flux.shape[1:])).at[self.i].add(flux).at[self.j].add(-flux)
-
-    def moment_change(self, moments: Float[Array, "F d"], step: PerSite) -> Points:
-        """How the cells' first moments change, to first order, when ψ takes this step.
-
-        `moments` holds each piece's conductance times its centre.
-        """
-        return self.net(len(step), moments * (step[self.j] - step[self.i])[:, None])
 
 
 def blocks_of(sites: Sites) -> Int[Array, "blocks size"] | None:

@@ -46,8 +46,8 @@ def _cyclic_order(prime: int) -> np.ndarray:
 def _kernel(x: np.ndarray, dim: int, prime: int) -> np.ndarray:
     """Along one axis, that of a weighted Korobov space.
 
-    In a few dimensions a narrow bump is added. It keeps the lattice from aliasing any low frequency,
-    however oblique, as the kinks between cells lie in every direction.
+    In a few dimensions a narrow bump is added. It keeps the lattice from aliasing any low
+    frequency, however oblique, as the kinks between cells lie in every direction.
     """
     x, reach = (x + 0.5) % 1 - 0.5, 0.35 * (SIDE**2 * prime) ** (1 / dim)
     kernel = 1 + min(0.5, 6 / dim**1.4) * 2 * np.pi**2 * (x**2 - abs(x) + 1 / 6)
@@ -127,6 +127,16 @@ def random_points(seed: Seed, first: Int[Array, ""], count: int) -> Float[Array,
     k = first.astype(seed.dtype) + jnp.arange(count, dtype=seed.dtype)
     cube = staged(lambda: reseed(seed[:, None], k[None, :]).astype(jnp.int32))
     return staged(lambda: _normal_quantile(cube))
+
+
+def across(even: Array, odd: Array) -> tuple[Array, Array]:
+    """What depends on one side only, (..., side, m), at each point: (..., side, side, m)."""
+    *lead, along, last = range(even.ndim)
+    shape = *even.shape[:-1], SIDE, even.shape[-1]
+    return (
+        lax.broadcast_in_dim(even, shape, (*lead, along, last + 1)),
+        lax.broadcast_in_dim(odd, shape, (*lead, along + 1, last + 1)),
+    )
 
 
 class Lattice(NamedTuple):

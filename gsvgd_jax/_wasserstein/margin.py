@@ -15,13 +15,16 @@ from jaxtyping import Array, Float
 
 from .problem import Scalar
 
+# How far the gap may be off, given that H is estimated and the objective is not quadratic.
+MODEL_ERROR = 0.32
+
 
 def _coverage(chunks: Scalar, dim: int) -> Scalar:
     """The more dimensions or points, the less the origin's class can be trusted to be weak."""
     return jnp.maximum(2.3 * (dim - 0.4) / (dim + 17.5), jnp.minimum(0.17 * chunks**0.32, 1.2))
 
 
-def _coarseness(chunks: Scalar, dim: int) -> Scalar:
+def coarseness(chunks: Scalar, dim: int) -> Scalar:
     """How much worse than its classes suggest a small lattice can be along one side."""
     return 1 + 10 / math.sqrt(dim) / chunks
 
@@ -31,15 +34,5 @@ def margin_of(sums: Float[Array, "2 side side"], chunks: Scalar, dim: int) -> Sc
     roots = jnp.sqrt(abs(jnp.fft.fft2(sums)))
     # The classes on the edges hold what varies along one side alone.
     inner, even, odd = (x.mean() ** 4 for x in (roots[:, 1:, 1:], roots[:, 1:, 0], roots[:, 0, 1:]))
-    typical = jnp.sqrt((inner + _coarseness(chunks, dim) ** 2 * (even + odd)) / 2)
+    typical = jnp.sqrt((inner + coarseness(chunks, dim) ** 2 * (even + odd)) / 2)
     return jnp.hypot(_coverage(chunks, dim) * typical, (sums[0].sum() - sums[1].sum()) / 2)
-
-
-def chunks_for(ratio: Scalar, chunks: Scalar, dim: int) -> Scalar:
-    """About how many chunks would give a margin `ratio` times smaller than so many did."""
-    order = 0.5 + 0.9 / max(dim, 3)
-    needed = chunks * ratio ** (1 / order)
-    for _ in range(3):
-        change = _coarseness(jnp.maximum(needed, 1), dim) / _coarseness(chunks, dim)
-        needed = needed**0.3 * (chunks * (ratio * change) ** (1 / order)) ** 0.7
-    return needed

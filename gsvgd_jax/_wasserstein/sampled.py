@@ -18,17 +18,14 @@ from .._results import RESULTS, first_failure, require
 from .cones import estimate_faces
 from .laplacian import Faces, blocks_of, solve_laplacian
 from .lattice import CHUNK, SQUARES, lattice, reseed
-from .margin import chunks_for
+from .margin import MODEL_ERROR
 from .problem import Goal, Matching, PerSite, Points, Scalar
+from .schedule import plan_next
 from .search import score_range
 from .sites import Sites
 from .sweep import sweep
 
 _POINTS_PER_SITE = 128
-# How far the gap may be off, given that H is estimated and the objective is not quadratic.
-_MODEL_ERROR = 0.32
-# The share of the budget that a last pass aims at.
-_AIM = 0.83
 # A solve that is slow to converge may have cells too thin for float32.
 _SINGLE_STEPS, _MAX_STEPS = 8, 150
 _MAX_SCORES = 2.0**40
@@ -67,24 +64,11 @@ class _Iterate(NamedTuple):
     chunks: Scalar  # how many the next pass takes
 
 
-def _plan(
-    chunks: Scalar, margin: Scalar, gap: Scalar, jitter: Scalar, error: Scalar, dim: int
-) -> tuple[Scalar, Scalar]:
-    """`needed` and the next `chunks`, from a pass's figures and the pooled error, all in budgets."""
-    floor = jnp.hypot(margin, _MODEL_ERROR * jitter)
-    needed = chunks_for(floor / _AIM, chunks, dim)
-    # The bias that the next pass is likely to have, and the error that it may have once pooled.
-    left = _MODEL_ERROR * (0.1 * abs(gap) + 0.8 * jitter)
-    allowed = lax.rsqrt(jnp.maximum(_AIM**-2 - 0.7 / error**2, 0.3))
-    last = chunks_for(floor / jnp.sqrt(jnp.maximum(allowed**2 - left**2, 0.4)), chunks, dim)
-    # While the gap dwarfs the noise more points are wasted, and a pass can only be the last if the
-    # one before left little.
-    following = jnp.where(left < 1, last, 0.8 * jnp.sqrt(needed * chunks))
-    following = jnp.clip(following, jnp.where(error < 1.5, 0.4, 1) * chunks, 64 * chunks)
-    following = jnp.where(
-        (gap < jitter) & (error >= 1.5), jnp.maximum(following, 1.5 * chunks), following
-    )
-    return needed, jnp.where((left < 3) | (gap < 3 * jitter + margin), following, chunks)
+def _carried(centres: Points, weights: PerSite, faces: Faces, step: PerSite) -> Points:
+    """The cells' first moments after the step, if mass crosses midway between two centres."""
+    i, j, conductance = faces
+    change = (conductance * (step[j] - step[i]) / 2)[:, None] * (centres[j] - centres[i])
+    return (weights[:, None] * centres).at[i].add(change).at[j].add(change)
 
 
 def match_by_sampling(
@@ -116,8 +100,10 @@ def match_by_sampling(
         rounding = score_range(sites.y, psi) / 2**22
         double = crowded | (goal.budget(at.estimate.h) < 3 * rounding) | (steps >= _SINGLE_STEPS)
         objective, margin, masses, moments = sweep(sites, psi, at.curvature, rule, double)
-        faces, exits, doubt = estimate_faces(
-            sites, psi, masses.mean(axis=0), moments, reseed(seed, 2 * steps + 1), double
+        mass = masses.mean(axis=0)
+        centres = moments / jnp.maximum(mass, 1e-30)[:, None]
+        faces, doubt = estimate_faces(
+            sites, psi, mass, centres, reseed(seed, 2 * steps + 1), double
         )
 
         excess = (masses - sites.weights[None, :]).T
@@ -126,36 +112,29 @@ def match_by_sampling(
         gap = (excess[:, 0] @ solved[:, 1] + excess[:, 1] @ solved[:, 0]) / 4
         # The part of the step's predicted gain that is only the noise in g.
         jitter = jnp.maximum(excess.mean(axis=1) @ step / 2 - gap, 1e-300)
-        bias = _MODEL_ERROR * (abs(gap) + jitter / 2) + doubt / 2 + ~double * rounding
+        bias = MODEL_ERROR * (abs(gap) + jitter / 2) + doubt / 2 + ~double * rounding
         budget = jnp.maximum(goal.budget(objective - gap), 1e-16)
 
-        def corrected() -> Points:
-            met = Faces(*(x[: exits.shape[1]] for x in faces))
-            return moments + met.moment_change((exits * met.conductance[None, :]).T, step)
-
-        # Only a pass that is nearly good enough can have a share in the answer.
-        final = if_any(jnp.hypot(margin, bias) < 3 * budget, corrected, lambda: moments)
+        # Only a pass that is nearly good enough can have much of a share in the answer.
+        final = if_any(
+            jnp.hypot(margin, bias) < 3 * budget,
+            lambda: _carried(centres, sites.weights, faces, step),
+            lambda: sites.weights[:, None] * centres,
+        )
         estimate = _Estimate(objective - gap, margin, bias, final).pooled(at.estimate)
 
         chunks = rule.chunks / rule.period * rule.size / SQUARES
-        figures = (x / budget for x in (margin, gap, jitter, estimate.error))
-        needed, following = _plan(chunks, *figures, dim)
+        needed, following = plan_next(
+            chunks, margin / budget, gap / budget, jitter / budget, estimate.error / budget, dim
+        )
         # Even at the best possible rate, some tolerances are out of reach.
         following = jnp.where(chunks * margin / budget > 8 * most, jnp.inf, following)
+        following = jnp.maximum(following, fewest)
         # A noisy step is shortened, as a Wiener filter would.
         trust = jnp.clip(gap / (abs(gap) + jitter), 0.2, 1)
         # By Stein's lemma, these are the best coefficients for the quadratic.
         curvature = jnp.sum(moments * sites.y, axis=0)
-        new = _Iterate(
-            psi,
-            trust * step,
-            objective,
-            margin,
-            estimate,
-            curvature,
-            needed,
-            jnp.maximum(following, fewest),
-        )
+        new = _Iterate(psi, trust * step, objective, margin, estimate, curvature, needed, following)
         # If ever shorter steps are refused, it is the accepted pass that was lucky.
         descended = objective < at.objective + (margin + at.margin) / length**0.25
         accepted = descended & jnp.isfinite(jnp.hypot(margin, bias))

@@ -3,7 +3,7 @@
 XLA's argmax runs forty times slower than this. Positive floats order as their bits do, so a site's
 place in its block can ride in the lowest bits of its score, and one integer maximum finds both.
 
-Scores are float32 wherever the tolerance allows, which is several times faster.
+Scores are in 32 bits wherever the tolerance allows, which is several times faster.
 """
 
 from collections.abc import Callable
@@ -17,6 +17,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from .._control import if_any, staged
 from .._linalg import sum_rows
+from .lattice import across
 from .problem import ABSENT, PerSite, Points, Scalar
 
 T = TypeVar("T")
@@ -101,18 +102,19 @@ def _leading(
 
     def fold(leader: tuple[Array, Array], block: tuple) -> tuple[tuple, None]:
         parts = staged(lambda: prepare(*block[1:]))
-        firsts = jnp.arange(0, size, _WIDTH, dtype=jnp.int32)
-        top = lax.scan(lambda top, k: (jnp.maximum(top, some(k, parts)), None), leader[0], firsts)[
-            0
-        ]
-        if blocks == 1:
-            return (top, 0), None
+
+        def more(top: Array, first: Int[Array, ""]) -> tuple[Array, None]:
+            return jnp.maximum(top, some(first, parts)), None
+
+        top = lax.scan(more, leader[0], jnp.arange(0, size, _WIDTH, dtype=jnp.int32))[0]
+        # Blocks come in rising order, and a `where` would not vectorise.
         return (top, jnp.maximum(leader[1], (top != leader[0]) * block[0])), None
 
     like = jax.eval_shape(lambda: some(jnp.int32(0), prepare(y[0], psi[0])))
-    start = jnp.zeros_like(like), jnp.zeros(like.shape, jnp.int32) if blocks > 1 else 0
+    start = jnp.zeros_like(like), jnp.zeros(like.shape, jnp.int32)
     tags, first = lax.scan(fold, start, (jnp.arange(blocks, dtype=jnp.int32) * size, y, psi))[0]
-    return tags[0], jnp.minimum(first + (tags & _mask(_BLOCK)).astype(jnp.int32), count - 1)[0]
+    owner = (tags & _mask(_BLOCK)).astype(jnp.int32) + (first if blocks > 1 else 0)
+    return tags[0], jnp.minimum(owner, count - 1)[0]
 
 
 def largest(
@@ -149,7 +151,7 @@ def locate_in_squares(
     """
     _, side, squares = sides.shape
     half, bits = 2.0 ** (jnp.finfo(y.dtype).nmant - 1), _mask(_BLOCK).bit_length()
-    unit, shape = reach / half, (1, side, side, squares)
+    unit = reach / half
     even, odd = (sides[k::2].reshape(-1, side * squares) for k in (0, 1))
 
     def whole(x: Array) -> Array:
@@ -166,11 +168,7 @@ def locate_in_squares(
         return tuple(x.reshape(-1, side, squares) for x in staged(lambda: halves(y, psi)))
 
     def few(_: Int[Array, ""], parts: list) -> Array:
-        return reduce(jnp.maximum, (across(*own, shape) for own in parts))
-
-    def across(first: Array, second: Array, shape: tuple) -> Array:
-        even = lax.broadcast_in_dim(first, shape, (0, 1, 3))
-        return even + lax.broadcast_in_dim(second, shape, (0, 2, 3))
+        return reduce(jnp.maximum, (jnp.add(*across(*own)) for own in parts))
 
     y = jnp.where(psi[:, None] < ABSENT / 2, y / unit, 0)
     tags, owner = _leading(prepare, few, y, jnp.minimum((psi - _LIFT) / unit, 4 * half))

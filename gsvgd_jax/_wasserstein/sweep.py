@@ -9,7 +9,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from .._control import staged
 from .._linalg import sum_rows
-from .lattice import SIDE, SQUARES, Lattice
+from .lattice import SIDE, SQUARES, Lattice, across
 from .margin import margin_of
 from .problem import PerSite, Points, Scalar
 from .search import in_precision, locate_in_squares, score_range
@@ -31,12 +31,6 @@ class Pass(NamedTuple):
     moments: Points
 
 
-def _across(even: Side, odd: Side) -> tuple[Square, Square]:
-    """What depends on one side only, at each point of the squares."""
-    shape = SIDE, SIDE, even.shape[1]
-    return lax.broadcast_in_dim(even, shape, (0, 2)), lax.broadcast_in_dim(odd, shape, (1, 2))
-
-
 def _row_length(dim: int) -> int:
     """XLA scatters a row fastest if its length divides by four."""
     return dim // 4 * 4 + 4
@@ -45,7 +39,6 @@ def _row_length(dim: int) -> int:
 def _rows(sides: Float[Array, "d side m"], weights: tuple[Side, Side]) -> Float[Array, "points k"]:
     """w[1, z, 1, ...] at each point."""
     dim, length = len(sides), _row_length(len(sides))
-
     padded = jnp.pad(sides, ((1, length - dim - 1), (0, 0), (0, 0)), constant_values=1)
 
     def factor(half: int) -> Side:
@@ -54,7 +47,7 @@ def _rows(sides: Float[Array, "d side m"], weights: tuple[Side, Side]) -> Float[
         return columns.transpose(1, 2, 0).reshape(SIDE, -1)
 
     factors = factor(0), factor(1)
-    return staged(lambda: jnp.multiply(*_across(*factors))).reshape(-1, length)
+    return staged(lambda: jnp.multiply(*across(*factors))).reshape(-1, length)
 
 
 def sweep(
@@ -67,8 +60,8 @@ def sweep(
     """The maximum is close to Σₖ curvatureₖ (zₖ² + 1) / 2, whose mean is known."""
     count, dim = sites.y.shape
     reach, length = score_range(sites.y, psi), _row_length(dim)
-    # Sampling wider and weighting makes the integrand periodic, as a lattice wants. On many axes, or
-    # on one that hardly matters, the weights would cost more than that gains.
+    # Sampling wider and weighting makes the integrand periodic, as a lattice wants. On many axes,
+    # or on one that hardly matters, the weights would cost more than that gains.
     widening = 1 + sites.relevance * jnp.minimum(0.37, 1.55 / sites.relevance.sum())
     widening = widening.astype(jnp.float32)[:, None, None]
 
@@ -87,9 +80,9 @@ def sweep(
         )
 
         def gain() -> tuple[Square, Array]:
-            weight = jnp.multiply(*_across(*weights)).astype(float)
+            weight = jnp.multiply(*across(*weights)).astype(float)
             second = lax.broadcasted_iota(jnp.int32, owner.shape, 2) >= SQUARES
-            rest = best - jnp.add(*_across(*known))
+            rest = best - jnp.add(*across(*known))
             return totals + weight * rest, length * jnp.where(second, owner + count, owner)
 
         totals, places = staged(gain)

@@ -58,7 +58,7 @@ def _lower_hull(lifted: np.ndarray, capacity: int) -> Mesh:
 
 
 def triangulate(lifted: Float[Array, "n d+1"], earlier: Mesh) -> Mesh:
-    """The mesh of these lifted sites. In a plane, that of `earlier` heights is mended if it can be."""
+    """The mesh of these lifted sites. In a plane, an `earlier` one is mended if it can be."""
 
     def afresh() -> Mesh:
         on_host = functools.partial(_lower_hull, capacity=earlier.corners.shape[1])

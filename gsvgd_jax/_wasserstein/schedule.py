@@ -1,0 +1,41 @@
+"""How many chunks of points the sampled engine's next pass takes."""
+
+import jax.numpy as jnp
+from jax import lax
+
+from .margin import MODEL_ERROR, coarseness
+from .problem import Scalar
+
+# The share of the budget that a last pass aims at.
+_AIM = 0.83
+
+
+def _chunks_for(ratio: Scalar, chunks: Scalar, dim: int) -> Scalar:
+    """About how many chunks would give a margin `ratio` times smaller than so many did."""
+    order = 0.5 + 0.9 / max(dim, 3)
+    needed = chunks * ratio ** (1 / order)
+    for _ in range(3):
+        change = coarseness(jnp.maximum(needed, 1), dim) / coarseness(chunks, dim)
+        needed = needed**0.3 * (chunks * (ratio * change) ** (1 / order)) ** 0.7
+    return needed
+
+
+def plan_next(
+    chunks: Scalar, margin: Scalar, gap: Scalar, jitter: Scalar, error: Scalar, dim: int
+) -> tuple[Scalar, Scalar]:
+    """How many chunks would bring one pass's noise within the budget, and how many to take next.
+
+    The last pass had so many `chunks`. Its figures, and the pooled `error`, are in budgets.
+    """
+    noise = jnp.hypot(margin, MODEL_ERROR * jitter)
+    needed = _chunks_for(noise / _AIM, chunks, dim)
+    # The bias that the next pass is likely to have, and the error that it may have, being pooled.
+    left = MODEL_ERROR * (0.1 * abs(gap) + 0.8 * jitter)
+    allowed = lax.rsqrt(jnp.maximum(_AIM**-2 - 0.7 / error**2, 0.3))
+    last = _chunks_for(noise / jnp.sqrt(jnp.maximum(allowed**2 - left**2, 0.4)), chunks, dim)
+    # A pass can only be the last if the one before left little.
+    following = jnp.where(left < 1, last, 0.8 * jnp.sqrt(needed * chunks))
+    least = jnp.where(error < 1.5, 0.4, jnp.where(gap < jitter, 1.5, 1))
+    following = jnp.clip(following, least * chunks, 64 * chunks)
+    # While the gap dwarfs the noise, more points are wasted.
+    return needed, jnp.where((left < 3) | (gap < 3 * jitter + margin), following, chunks)
