@@ -6,8 +6,6 @@ so a weight of (d - k) τ⁻ᵏ φ(x) / φ(z), over the height, gives the faces'
 bias, for any k < d. It needs no bandwidth, so it serves slabs and clusters as well as round cells.
 """
 
-import math
-
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -35,10 +33,10 @@ _GROUPS = 8
 
 
 def _exits(
-    y: Points, psi: PerSite, centres: Points, z: Samples
+    y: Points, psi: PerSite, centres: Points, divided: Float[Array, " d"], z: Samples
 ) -> tuple[Owners, Owners, PerSample, PerSample]:
     """Each point's cell; the next on its ray; that face's conductance; and z's score."""
-    dim, owner = len(z), locate(y, psi, z)
+    dim, owner = divided.sum(), locate(y, psi, z)
     # Rounding must not let the owner overtake itself.
     slack = 30 * jnp.finfo(y.dtype).eps
     own, centre, height = staged(lambda: (y.T[:, owner], centres.T[:, owner], psi[owner]))
@@ -58,9 +56,9 @@ def _exits(
         # Height times |yᵢ - yⱼ| is the owner's lead at the centre.
         ahead = abs(top + rival_height - sum_rows(rival * centre)) + slack
         fraction = jnp.clip(tau, 1e-2, 1)
-        x = centre + along / fraction[None, :]
+        x = z + divided[:, None] * along * (1 / fraction - 1)[None, :]
         # This k offsets the slope of the density, so that the weight varies little along a ray.
-        k = 0.8 * jnp.clip(sum_rows((x - centre) * x), 0, dim - math.sqrt(dim))
+        k = 0.8 * jnp.clip(sum_rows(divided[:, None] * (x - centre) * x), 0, dim - jnp.sqrt(dim))
         weight = (dim - k) * jnp.exp(sum_rows(z**2 - x**2) / 2 - k * jnp.log(fraction))
         return jnp.where((other != owner) & (tau > 1e-2), weight / ahead, 0)
 
@@ -109,15 +107,19 @@ def estimate_faces(
     A cell that is empty, or nearly, has no faces to speak of. It gets links to the cells where it
     comes closest to winning, as strong as a secant through that shortfall.
     """
-    count, dim = sites.y.shape
+    count = len(psi)
     # A small cloud gets up to twice its share, since its Hessian's errors average out less.
     batches = -(-_RAYS_PER_SITE * count // _BATCH)
     size = min(_BATCH, -(-2 * _RAYS_PER_SITE * count // (batches * 512)) * 512)
 
+    # Along an axis that the cells do not divide they are cylinders, and its weight is only noise.
+    spreads = masses @ centres**2
+    divided = spreads >= 0.06 * spreads.max()
+
     def batch(first: Int[Array, ""]) -> tuple:
         # Too few for a lattice, whose planes would miss some faces every time.
         z = random_points(seed, first, size)
-        return *in_precision(double, _exits, sites.y, psi, centres, z), z
+        return *in_precision(double, _exits, sites.y, psi, centres, divided, z), z
 
     found = lax.map(batch, size * jnp.arange(batches))
     i, j, conductance, best, z = (jnp.moveaxis(x, 0, -2).reshape(*x.shape[1:-1], -1) for x in found)
@@ -127,7 +129,7 @@ def estimate_faces(
     rays = jnp.maximum(jnp.zeros(count).at[i].add(1.0), 1)
     shares = (0.55 * masses + 0.45 * sites.weights) / (2 * rays)
     # The inverse of a noisy H is too large on average.
-    shares = shares * (1 + 0.05 * min(dim, 10) * count / len(i))
+    shares = shares * (1 + 0.05 * jnp.minimum(divided.sum(), 10) * count / len(i))
     faces = Faces(i, j, jnp.where((masses > 0)[i] & sites.present[j], conductance * shares[i], 0.0))
     degrees = faces.degrees(count)
     starving = sites.present & ((masses < 0.25 * sites.weights) | (degrees == 0))
