@@ -37,6 +37,7 @@ IMPORTS = {
 RACES = {
     "study": ["1"],
     "w2": ["2,64"],
+    "honesty": ["5,64,20"],
     "flows": ["condition 1e6, d = 10"],
     "fit": ["german"],
     "derivatives": ["w2, d = 2"],

@@ -276,3 +276,16 @@ def test_stateful_transforms_find_their_columns():
     assert gs.from_formula("y ~ poly(x, 2)", data).dim == 3
     with pytest.raises(gs.InputError, match="no column 'z'"):
         gs.from_formula("y ~ center(z)", data)
+
+
+@pytest.mark.parametrize("name", ["scale", "center", "log", "C"])
+def test_a_column_may_share_a_name_with_a_transform(name):
+    data = {name: [1.0, 2.0, 4.0], "x": [0.0, 1.0, 5.0], "y": [0, 1, 1]}
+    model = gs.from_formula(f"y ~ np.sqrt({name})", data)
+    np.testing.assert_allclose(model.features[:, 1], np.sqrt(data[name]))
+
+
+def test_an_unread_column_does_not_hide_a_transform():
+    data = {"center": ["a", "b", "c"], "x": [0.0, 1.0, 5.0], "y": [0, 1, 1]}
+    model = gs.from_formula("y ~ center(x)", data)
+    np.testing.assert_allclose(model.features[:, 1], [-2, -1, 3])

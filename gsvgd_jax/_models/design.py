@@ -12,7 +12,7 @@ import pandas as pd
 from formulaic.errors import FormulaicError
 from formulaic.parser.types import Factor
 from formulaic.transforms import TRANSFORMS
-from formulaic.utils.variables import get_required_variables
+from formulaic.utils.variables import Variable, get_required_variables
 
 from .._results import InputError
 from .tables import file_cells, frame_cells, interpret, refuse, tidy
@@ -35,8 +35,8 @@ def _spelled(name: str) -> str:
     return "1 " if name == "1" else name
 
 
-def _variables(*sides: Any) -> set[str]:
-    """The columns that these sides of a formula read.
+def _variables(columns: list[str], *sides: Any) -> set[str]:
+    """The columns that these sides of a formula read, whether or not they are among `columns`.
 
     formulaic's own list omits a column that shares a transform's name, or that stands within a
     stateful transform such as scale(x), and it cuts names at a dot.
@@ -46,8 +46,10 @@ def _variables(*sides: Any) -> set[str]:
         if factor.eval_method is Factor.EvalMethod.PYTHON:
             names.update(_QUOTED.findall(factor.expr))
             factor = Factor(_QUOTED.sub("(0)", factor.expr), eval_method="python")
-            found = {variable.root for variable in get_required_variables(factor.expr, {})}
-            names.update(map(str, found - TRANSFORMS.keys()))
+            for variable in get_required_variables(factor.expr, {}):
+                shadows = variable in columns and Variable.Role.VALUE in variable.roles
+                if shadows or variable.root not in TRANSFORMS:
+                    names.add(str(variable.root))
         names.update(map(str, factor.required_variables))
     return {name.strip() for name in names}
 
@@ -64,14 +66,14 @@ def _parse(formula: str, columns: list[str], others: set[str]) -> Any:
         raise InputError(f'The formula needs a response, as in "y ~ {formula}".')
     if isinstance(plain.lhs, tuple) or isinstance(plain.rhs, tuple):
         raise InputError("A formula cannot hold a bar; write group effects in NumPyro.")
-    taken = others | _variables(plain.lhs)
+    taken = others | _variables(columns, plain.lhs)
     return parsed([name for name in columns if name not in taken])
 
 
 def _cells(formula: str, data: object, others: set[str]) -> pd.DataFrame:
     def needs(header: list[str]) -> set[str]:
         parsed = _parse(formula, header, others)
-        return others | _variables(parsed.lhs, parsed.rhs)
+        return others | _variables(header, parsed.lhs, parsed.rhs)
 
     if isinstance(data, str | os.PathLike):
         return file_cells(Path(data), needs)
@@ -92,7 +94,7 @@ def _build(formula: str, cells: pd.DataFrame, others: dict[str, str]) -> Design:
     for column in columns.values():
         refuse(column, np.full(len(column), column.dtype != float), "is not a number.")
     parsed = _parse(formula, [*frame], set(others.values()))
-    if "Intercept" in _variables(parsed.rhs) and "1" in parsed.rhs:
+    if "Intercept" in _variables([*frame], parsed.rhs) and "1" in parsed.rhs:
         raise InputError('a column is named "Intercept"; add "- 1" to the formula to use it.')
     table = frame.rename(columns=_spelled).reset_index(drop=True)
     with np.errstate(all="ignore"):
