@@ -4,8 +4,8 @@ from helpers import HERE
 
 PACKAGE = HERE.parent / "gsvgd_jax"
 LAYERS = [
-    ["_results"],
-    ["_inputs", "_linalg", "_control", "_compile"],
+    ["_results", "_compile"],
+    ["_inputs", "_linalg", "_control"],
     ["_gaussian", "_recurrence"],
     ["_potentials", "_wasserstein", "_kernels"],
     ["_geometry", "_mobility", "_models", "_designs"],

@@ -65,6 +65,21 @@ def _exits(
     return owner, other, staged(weigh), top + slope
 
 
+def _shares(sites: Sites, masses: PerSite, i: Owners, j: Owners, dim: Int[Array, ""]) -> PerSample:
+    """What each ray from cell i into cell j counts for."""
+    count = len(masses)
+    # It stands for its part of its cell's mass, which is known better than its count.
+    parts = masses / jnp.maximum(jnp.zeros(count).at[i].add(1.0), 1)
+    # A face is met from both sides, and the heavier cell has the more rays.
+    says = jnp.sqrt(masses) + 1e-30
+    # Faces grow or shrink as the masses go to their targets; but a sliver's are large already.
+    growth = jnp.minimum(0.55 + 0.45 * sites.weights / (masses + 1e-30), 1.8)
+    # The inverse of a noisy H is too large on average.
+    growth = growth * (1 + 0.05 * jnp.minimum(dim, 10) * count / len(i))
+    shares = (parts * says)[i] / (says[i] + says[j]) * (growth[i] + growth[j]) / 2
+    return jnp.where(sites.present[j], shares, 0.0)
+
+
 def _lifelines(
     sites: Sites,
     psi: PerSite,
@@ -123,14 +138,7 @@ def estimate_faces(
 
     found = lax.map(batch, size * jnp.arange(batches))
     i, j, conductance, best, z = (jnp.moveaxis(x, 0, -2).reshape(*x.shape[1:-1], -1) for x in found)
-    # A ray stands for its share of its own cell's mass, which is known better than its count, and
-    # each face is met from both sides. The mass is taken part of the way to its target, as the
-    # faces will grow or shrink with it.
-    rays = jnp.maximum(jnp.zeros(count).at[i].add(1.0), 1)
-    shares = (0.55 * masses + 0.45 * sites.weights) / (2 * rays)
-    # The inverse of a noisy H is too large on average.
-    shares = shares * (1 + 0.05 * jnp.minimum(divided.sum(), 10) * count / len(i))
-    faces = Faces(i, j, jnp.where((masses > 0)[i] & sites.present[j], conductance * shares[i], 0.0))
+    faces = Faces(i, j, conductance * _shares(sites, masses, i, j, divided.sum()))
     degrees = faces.degrees(count)
     starving = sites.present & ((masses < 0.25 * sites.weights) | (degrees == 0))
     guests = jnp.broadcast_to(jnp.arange(count, dtype=jnp.int32), (_GROUPS, count))

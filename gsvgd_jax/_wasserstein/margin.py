@@ -1,4 +1,4 @@
-"""The error of a pass over the lattice, from the pass itself.
+"""The error of a pass of the sampled engine, from the pass itself.
 
 Add up the integrand at each place in a square. The Fourier transform of those sums sorts the
 integrand's frequencies into side² classes. The rule's error is the class at the origin, which the
@@ -13,10 +13,13 @@ import math
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from .problem import Scalar
+from .problem import PerSite, Scalar
 
-# How far the gap may be off, given that H is estimated and the objective is not quadratic.
-MODEL_ERROR = 0.32
+
+def model_error(masses: PerSite, weights: PerSite) -> Scalar:
+    """The part of the gap that may be wrong: H is estimated, and holds only near these masses."""
+    misfit = jnp.where(weights > 0, (masses - weights) ** 2 / weights, 0.0)
+    return 0.27 + 0.4 * jnp.sqrt(misfit.sum())
 
 
 def _coverage(chunks: Scalar, dim: int) -> Scalar:

@@ -18,7 +18,7 @@ from .._results import RESULTS, first_failure, require
 from .cones import estimate_faces
 from .laplacian import Faces, blocks_of, solve_laplacian
 from .lattice import CHUNK, SQUARES, lattice, reseed
-from .margin import MODEL_ERROR
+from .margin import model_error
 from .problem import Goal, Matching, PerSite, Points, Scalar
 from .schedule import plan_next
 from .search import score_range
@@ -96,7 +96,11 @@ def match_by_sampling(
     def attempt(carry: tuple[_Iterate, Scalar, Int[Array, ""]]) -> tuple:
         at, length, steps = carry
         psi = sites.normalise(at.psi + length * at.step)
-        rule = lattice(jnp.floor(at.chunks + 0.6).astype(int), reseed(seed, 2 * steps))
+        # Steps that go on and on are lost in the noise, so the passes grow.
+        least = jnp.minimum(fewest * 1.3 ** (steps - 3.0), jnp.minimum(3 * at.needed, most))
+        rule = lattice(
+            jnp.floor(jnp.maximum(at.chunks, least) + 0.6).astype(int), reseed(seed, 2 * steps)
+        )
         rounding = score_range(sites.y, psi) / 2**22
         double = crowded | (goal.budget(at.estimate.h) < 3 * rounding) | (steps >= _SINGLE_STEPS)
         objective, margin, masses, moments = sweep(sites, psi, at.curvature, rule, double)
@@ -112,7 +116,8 @@ def match_by_sampling(
         gap = (excess[:, 0] @ solved[:, 1] + excess[:, 1] @ solved[:, 0]) / 4
         # The part of the step's predicted gain that is only the noise in g.
         jitter = jnp.maximum(excess.mean(axis=1) @ step / 2 - gap, 1e-300)
-        bias = MODEL_ERROR * (abs(gap) + jitter / 2) + doubt / 2 + ~double * rounding
+        bias = model_error(mass, sites.weights) * (abs(gap) + jitter / 2)
+        bias = bias + doubt / 2 + ~double * rounding
         budget = jnp.maximum(goal.budget(objective - gap), 1e-16)
 
         # Only a pass that is nearly good enough can have much of a share in the answer.

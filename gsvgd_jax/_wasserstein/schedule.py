@@ -3,11 +3,13 @@
 import jax.numpy as jnp
 from jax import lax
 
-from .margin import MODEL_ERROR, coarseness
+from .margin import coarseness
 from .problem import Scalar
 
 # The share of the budget that a last pass aims at.
 _AIM = 0.83
+# About what `model_error` is near the end.
+_MODEL_ERROR = 0.32
 
 
 def _chunks_for(ratio: Scalar, chunks: Scalar, dim: int) -> Scalar:
@@ -27,10 +29,10 @@ def plan_next(
 
     The last pass had so many `chunks`. Its figures, and the pooled `error`, are in budgets.
     """
-    noise = jnp.hypot(margin, MODEL_ERROR * jitter)
+    noise = jnp.hypot(margin, _MODEL_ERROR * jitter)
     needed = _chunks_for(noise / _AIM, chunks, dim)
     # The bias that the next pass is likely to have, and the error that it may have, being pooled.
-    left = MODEL_ERROR * (0.1 * abs(gap) + 0.8 * jitter)
+    left = _MODEL_ERROR * (0.1 * abs(gap) + 0.8 * jitter)
     allowed = lax.rsqrt(jnp.maximum(_AIM**-2 - 0.7 / error**2, 0.3))
     last = _chunks_for(noise / jnp.sqrt(jnp.maximum(allowed**2 - left**2, 0.4)), chunks, dim)
     # A pass can only be the last if the one before left little.
