@@ -7,15 +7,31 @@ python benchmarks/w2.py [d,N ...]
 
 import sys
 import time
+from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import numpy as np
-from common import gs, heading, rms, row, timed
+from common import gs, heading, rms, row, side_by_side, timed
 from peers import ott_w2, pot_w2
 
 GOAL = 1e-3
 # A peer is given up on once one call takes this many seconds, and this many times as long as ours.
 PATIENCE, LEAD = 4.0, {2: 20, 3: 20, 5: 10, 10: 10}
+
+
+class Entry(NamedTuple):
+    """One setting of a library. A negative time marks one that had not reached the goal by then."""
+
+    seconds: float
+    error: float
+    solve: Callable
+
+    def given_up(self):
+        return self._replace(seconds=-self.seconds)
+
+    def __str__(self):
+        return f"{'over ' * (self.seconds < 0)}{1e3 * abs(self.seconds):,.2f} ({self.error:.3%})"
 
 
 def problems(dim, count):
@@ -41,7 +57,7 @@ def measure(solve, clouds):
     if rms(errors) <= GOAL and times[0] > 1.5 * times[-1] and len(times) > 2:
         times[0] = timed(lambda: solve(*clouds[0][:3], 0), 0)[1]
     # The first call may have compiled.
-    return float(np.median(times) if len(times) > 2 else min(times)), rms(errors)
+    return Entry(float(np.median(times) if len(times) > 2 else min(times)), rms(errors), solve)
 
 
 def ours(clouds, rtol):
@@ -53,7 +69,9 @@ def ours(clouds, rtol):
 
     solve(*clouds[0][:3], 0)
     repeats = 5 if len(clouds[0][0]) <= 256 else 1
-    return sorted(measure(solve, clouds) for _ in range(repeats))[repeats // 2]
+    return sorted((measure(solve, clouds) for _ in range(repeats)), key=lambda e: e.seconds)[
+        repeats // 2
+    ]
 
 
 def ott_rung(clouds, rung):
@@ -66,12 +84,12 @@ def ott_rung(clouds, rung):
             def solve(*problem, setting=(steps, power, rate)):
                 return ott_w2(*problem[:3], *setting, problem[3])[0]
 
-            spent, error = measure(solve, clouds)
-            if (least := min(least, error)) <= GOAL:
-                return spent, error
+            found = measure(solve, clouds)
+            if (least := min(least, found.error)) <= GOAL:
+                return found
         if least > 1.5 * GOAL:
             break
-    return spent, least
+    return found._replace(error=least)
 
 
 def best_ott(clouds, patience):
@@ -80,28 +98,37 @@ def best_ott(clouds, patience):
     affordable = int(np.ceil(2 * np.log2(patience / pace)))
     rung = min(int(np.clip(2.4 * np.log2(len(clouds[0][0]) / 64), -2, None)), affordable)
     found = ott_rung(clouds, rung)
-    if found[1] <= GOAL:
-        while (lower := ott_rung(clouds, rung := rung - 1))[1] <= GOAL:
+    if found.error <= GOAL:
+        while (lower := ott_rung(clouds, rung := rung - 1)).error <= GOAL:
             found = lower
         return found
-    while found[1] > GOAL and found[0] < patience:
+    while found.error > GOAL and found.seconds < patience:
         found = ott_rung(clouds, rung := rung + 1)
-    return found if found[1] <= GOAL else (-found[0], found[1])
+    return found if found.error <= GOAL else found.given_up()
 
 
 def best_pot(clouds, patience):
     for power in range(int(np.log2(len(clouds[0][0]))) + 3, 20):
-        spent, error = measure(lambda *p, k=power: pot_w2(*p[:3], k, p[3]), clouds)
-        if error <= GOAL:
-            return spent, error
-        if spent > patience / 2:
+        found = measure(lambda *p, k=power: pot_w2(*p[:3], k, p[3]), clouds)
+        if found.error <= GOAL:
+            return found
+        if found.seconds > patience / 2:
             break
-    return -spent, error
+    return found.given_up()
 
 
-def cell(spent, error):
-    """A negative time marks a library that had not reached the goal by then."""
-    return f"{'over ' * (spent < 0)}{1e3 * abs(spent):,.1f} ({error:.3%})"
+def in_turn(entries, clouds):
+    """The entries timed again, taking turns so that a shared machine treats them alike."""
+    if min(entry.seconds for entry in entries) < 0 or max(entry.seconds for entry in entries) > 2:
+        return entries
+
+    def over_clouds(solve):
+        return lambda: [float(solve(*cloud[:3], seed)) for seed, cloud in enumerate(clouds)]
+
+    times = side_by_side(*(over_clouds(entry.solve) for entry in entries))
+    return [
+        entry._replace(seconds=t / len(clouds)) for entry, t in zip(entries, times, strict=True)
+    ]
 
 
 def main(cases):
@@ -109,18 +136,17 @@ def main(cases):
     for dim, count in cases:
         clouds = list(problems(dim, count))
         certified = loosest = ours(clouds, 1e-3)
-        for rtol in (2e-3, 3e-3, 4e-3, 5e-3, 7e-3, 1e-2) if count <= 1024 else (3e-3,):
-            if (found := ours(clouds, rtol))[1] > GOAL:
+        for rtol in (2e-3, 3e-3, 4e-3, 5e-3, 7e-3, 1e-2, 2e-2) if count <= 1024 else (3e-3,):
+            if (found := ours(clouds, rtol)).error > GOAL:
                 break
-            loosest = min(loosest, found)
-        ott = best_ott(clouds, max(PATIENCE, LEAD.get(dim, 10) * certified[0]))
-        pot = best_pot(clouds, abs(ott[0]))
+            loosest = min(loosest, found, key=lambda entry: entry.seconds)
+        ott = best_ott(clouds, max(PATIENCE, LEAD.get(dim, 10) * certified.seconds))
+        pot = best_pot(clouds, abs(ott.seconds))
+        certified, loosest, ott = in_turn((certified, loosest, ott), clouds)
         # POT is left behind once its next rung would cost more than ott's answer.
-        peer = ott[0] if pot[0] < 0 else min(abs(ott[0]), pot[0])
-        ratios = (
-            f"{'over ' * (peer < 0)}{abs(peer) / certified[0]:.0f}, {abs(peer) / loosest[0]:.0f}"
-        )
-        row(dim, count, *(cell(*result) for result in (certified, loosest, ott, pot)), ratios)
+        peer = ott.seconds if pot.seconds < 0 else min(abs(ott.seconds), pot.seconds)
+        ratios = ", ".join(f"{abs(peer) / entry.seconds:.0f}" for entry in (certified, loosest))
+        row(dim, count, certified, loosest, ott, pot, "over " * (peer < 0) + ratios)
 
 
 if __name__ == "__main__":

@@ -83,7 +83,8 @@ def match_by_sampling(
         found = match_by_sampling(flat, goal, guess, effort, key)
         return found._replace(moments=found.moments[:, :1])
     blocks, seed = blocks_of(sites), jax.random.bits(key, (dim,), jnp.uint32)
-    fewest = math.ceil(_POINTS_PER_SITE * count / CHUNK)
+    # A smaller lattice would cost little beside the rest of a pass, and leave more for the next.
+    fewest = max(math.ceil(_POINTS_PER_SITE * count / CHUNK), 2 if dim <= 3 else 3)
     # Between sites this near, float32 cannot find the face.
     crowded = sites.closest * sites.widths[0] < 2e-5
     most = _MAX_SCORES / (CHUNK * (count + 64) * (1 + dim / 8))
@@ -99,7 +100,7 @@ def match_by_sampling(
         # Steps that go on and on are lost in the noise, so the passes grow.
         least = jnp.minimum(fewest * 1.3 ** (steps - 3.0), jnp.minimum(3 * at.needed, most))
         rule = lattice(
-            jnp.floor(jnp.maximum(at.chunks, least) + 0.6).astype(int), reseed(seed, 2 * steps)
+            jnp.floor(jnp.maximum(at.chunks, least) + 0.7).astype(int), reseed(seed, 2 * steps)
         )
         rounding = score_range(sites.y, psi) / 2**22
         double = crowded | (goal.budget(at.estimate.h) < 3 * rounding) | (steps >= _SINGLE_STEPS)
