@@ -9,7 +9,9 @@ import equinox as eqx
 import equinox.internal as eqxi
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
+from jax.experimental.buffer_callback import buffer_callback
 from jaxtyping import Array, Bool, Float, Int
 
 from ._compile import on_cpu
@@ -33,6 +35,24 @@ def staged(compute: Callable[[], T]) -> T:
     compute = jax.jit(compute)
     blank = functools.partial(jax.tree.map, jnp.zeros_like, compute.eval_shape())
     return lax.cond(lax.optimization_barrier(jnp.array(True)), compute, blank)
+
+
+def on_host(function: Callable[[np.ndarray], T], like: T, x: Array) -> T:
+    """`function(x)` in NumPy, whose result has the shapes and types of `like`."""
+    shapes = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), like)
+
+    def in_place(_: object, outputs: T, x: object) -> None:
+        found = function(np.asarray(x))
+        jax.tree.map(lambda output, value: np.copyto(np.asarray(output), value), outputs, found)
+
+    # A CPU can lend its buffers, which spares the copies that are most of a small call's time.
+    return lax.platform_dependent(
+        x,
+        cpu=buffer_callback(in_place, shapes, vmap_method="sequential"),
+        default=lambda x: jax.pure_callback(
+            lambda x: function(np.asarray(x)), shapes, x, vmap_method="sequential"
+        ),
+    )
 
 
 def one_at_a_time(function: Callable[..., T], *args: object) -> T:

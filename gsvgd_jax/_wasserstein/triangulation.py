@@ -3,13 +3,12 @@
 import contextlib
 import functools
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 from scipy.spatial import ConvexHull, QhullError
 
-from .._control import if_any
+from .._control import if_any, on_host
 from .flips import Mesh, link, mend
 from .problem import ABSENT, PerSite
 from .sites import Sites
@@ -39,9 +38,8 @@ def empty_mesh(sites: Sites) -> Mesh:
     return Mesh(corners, corners[: 3 * (dim == 2)], jnp.array(False))
 
 
-def _lower_hull(lifted: np.ndarray, capacity: int) -> Mesh:
+def _lower_hull(points: np.ndarray, capacity: int) -> Mesh:
     """On the host. On failure the mesh is empty."""
-    points = np.asarray(lifted)
     present, width = np.flatnonzero(points[:, -1] < ABSENT), points.shape[1]
     corners, neighbours = np.zeros((width, capacity), np.int32), np.full((width, capacity), -1)
     # Q12 accepts the wide merged facets of grids; the caller checks that each cell closes.
@@ -60,9 +58,10 @@ def _lower_hull(lifted: np.ndarray, capacity: int) -> Mesh:
 def triangulate(lifted: Float[Array, "n d+1"], earlier: Mesh) -> Mesh:
     """The mesh of these lifted sites. In a plane, an `earlier` one is mended if it can be."""
 
+    capacity = earlier.corners.shape[1]
+
     def afresh() -> Mesh:
-        on_host = functools.partial(_lower_hull, capacity=earlier.corners.shape[1])
-        return jax.pure_callback(on_host, earlier, lifted, vmap_method="sequential")
+        return on_host(functools.partial(_lower_hull, capacity=capacity), earlier, lifted)
 
     if lifted.shape[1] > 3:
         return afresh()
