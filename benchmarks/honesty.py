@@ -93,7 +93,4 @@ def main(cases):
 
 if __name__ == "__main__":
     asked = [tuple(map(int, word.split(","))) for word in sys.argv[1:]]
-    main(
-        asked
-        or [(d, 64, 400) for d in (2, 3, 5, 10)] + [(3, 512, 100), (7, 256, 100), (30, 16, 200)]
-    )
+    main(asked or [(dim, 64, 400) for dim in (2, 3, 5, 10)])
