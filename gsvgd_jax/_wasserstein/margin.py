@@ -16,10 +16,16 @@ from jaxtyping import Array, Float
 from .problem import PerSite, Scalar
 
 
-def model_error(masses: PerSite, weights: PerSite) -> Scalar:
+def model_error(masses: PerSite, weights: PerSite, step: PerSite) -> Scalar:
     """The part of the gap that may be wrong: H is estimated, and holds only near these masses."""
     misfit = jnp.where(weights > 0, (masses - weights) ** 2 / weights, 0.0)
-    return 0.27 + 0.4 * jnp.sqrt(misfit.sum())
+    # Where an outlier's cell holds much of the gap, the errors of H do not average out.
+    parts = abs((masses - weights) * step)
+    return (
+        0.27
+        + 0.4 * jnp.sqrt(misfit.sum())
+        + jnp.maximum(parts.max() / (parts.sum() + 1e-300) - 0.25, 0)
+    )
 
 
 def _coverage(chunks: Scalar, dim: int) -> Scalar:

@@ -117,7 +117,7 @@ def match_by_sampling(
         gap = (excess[:, 0] @ solved[:, 1] + excess[:, 1] @ solved[:, 0]) / 4
         # The part of the step's predicted gain that is only the noise in g.
         jitter = jnp.maximum(excess.mean(axis=1) @ step / 2 - gap, 1e-300)
-        bias = model_error(mass, sites.weights) * (abs(gap) + jitter / 2)
+        bias = model_error(mass, sites.weights, step) * (abs(gap) + jitter / 2)
         bias = bias + doubt / 2 + ~double * rounding
         budget = jnp.maximum(goal.budget(objective - gap), 1e-16)
 
