@@ -142,6 +142,15 @@ def test_a_bad_value(refused, line, cause):
     refused(line, cause)
 
 
+@pytest.mark.parametrize("command", ["fit", "study"])
+def test_a_figure_with_nowhere_to_go_is_refused_before_any_work(refused, command, monkeypatch):
+    def read_only(**_):
+        raise PermissionError(13, "Permission denied")
+
+    monkeypatch.setattr("tempfile.TemporaryFile", read_only)
+    refused(command, "Without --out, the figure")
+
+
 def test_a_missing_extra(refused, monkeypatch):
     monkeypatch.setitem(sys.modules, "arviz", None)
     refused("fit --khat", "pip install 'gsvgd_jax[arviz]'")

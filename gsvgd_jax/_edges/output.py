@@ -50,3 +50,8 @@ def require_file(file: Path, flag: str) -> None:
     if file.is_dir():
         raise InputError(f"{demand}.")
     _require_writable(file.resolve().parent, demand)
+
+
+def require_figure(command: str) -> None:
+    """Learn before any work whether the current folder can take the command's figure."""
+    require_file(unused_figure_path(command), "Without --out, the figure")

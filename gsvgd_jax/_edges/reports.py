@@ -11,7 +11,7 @@ from .._fit import Fit, fit
 from .._models.intervals import plot_intervals
 from .._models.optional import optional
 from .._results import InputError
-from .output import columns, formatted, make_folder, unused_figure_path
+from .output import columns, formatted, make_folder, require_figure, unused_figure_path
 from .targets import load_target
 
 if TYPE_CHECKING:
@@ -53,6 +53,8 @@ def run_fit(args: argparse.Namespace) -> int:
             raise InputError(f"--khat: {error}") from None
     if args.out is not None:
         make_folder(args.out)
+    elif not args.json:
+        require_figure("fit")
     found = fit(potential, khat=args.khat)
     summary = found.summary()
     print(_fit_json(found, summary) if args.json else f"{title}\n\n{_fit_table(found, summary)}")

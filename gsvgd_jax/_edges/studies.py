@@ -19,7 +19,7 @@ from .._studies.hosts import Team
 from .._studies.run import FIGURE, FailedReplicatesWarning, study
 from .._studies.summary import describe_failures, summary_table
 from .._studies.sweeps import parts_of
-from .output import columns, formatted, require_file, unused_figure_path
+from .output import columns, formatted, require_figure, require_file, unused_figure_path
 from .targets import Target, load_start, load_target
 from .variants import describe, load_design, load_estimator, load_kernel
 
@@ -127,7 +127,7 @@ def run_study(args: argparse.Namespace) -> int:
         if leading and args.csv is not None:
             require_file(args.csv, "--csv")
         if leading and args.out is None:
-            require_file(unused_figure_path("study"), "Without --out, the figure")
+            require_figure("study")
         target, problem = _problem(args, sweep)
     (sizes, replicates), title = _default_extent(target, problem), target.title
     if leading:
