@@ -13,6 +13,7 @@ jax.config.update("jax_enable_x64", True)
 import gsvgd_jax as gs  # noqa: E402
 
 DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
+ON_CPU = jax.default_backend() == "cpu"
 
 
 def timed(function, repeats=3):

@@ -25,14 +25,14 @@ def sobol_normals(dim, power, seed=0):
     return z @ np.linalg.inv(np.linalg.cholesky(z.T @ z / len(z))).T
 
 
-@functools.partial(jax.jit, static_argnames="steps")
-def _ott(y, start, nodes, rate, key, steps):
+@functools.partial(jax.jit, static_argnames=("steps", "batch"))
+def _ott(y, start, nodes, rate, key, steps, batch):
     geometry = semidiscrete_pointcloud.SemidiscretePointCloud(
         jax.random.normal, y, cost_fn=costs.NegDotProduct(), epsilon=0.0
     )
     solver = semidiscrete.SemidiscreteSolver(
         num_iterations=steps,
-        batch_size=256,
+        batch_size=batch,
         optimizer=optax.adam(optax.cosine_decay_schedule(rate.astype(y.dtype), steps)),
         error_eval_every=steps,
         error_num_repeats=1,
@@ -46,10 +46,11 @@ def _ott(y, start, nodes, rate, key, steps):
 
 @functools.cache
 def _chunks(dim, power):
-    return jnp.asarray(sobol_normals(dim, power), jnp.float32).reshape(-1, 1024, dim)
+    size = 1024 if jax.default_backend() == "cpu" else 2 ** min(power, 16)
+    return jnp.asarray(sobol_normals(dim, power), jnp.float32).reshape(-1, size, dim)
 
 
-def ott_w2(points, mean, cov, steps, power, rate, seed=0, carried=0.0):
+def ott_w2(points, mean, cov, steps, power, rate, seed=0, carried=0.0, batch=256):
     """W₂² by ott's semi-discrete solver in float32, with its dual on 2^power Sobol points.
 
     It starts from the Bures map, plus what an earlier solve added to that, `carried`.
@@ -65,6 +66,7 @@ def ott_w2(points, mean, cov, steps, power, rate, seed=0, carried=0.0):
         np.float32(rate),
         jax.random.key(seed),
         steps,
+        batch,
     )
     offset = np.mean(np.sum((points - mean) ** 2, axis=1)) + np.trace(cov)
     return offset - 2 * float(h), np.asarray(g) - bures

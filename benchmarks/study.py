@@ -9,13 +9,13 @@ import sys
 import time
 
 import numpy as np
-from common import gs, heading, ripples, row, standard, timed
+from common import ON_CPU, gs, heading, ripples, row, standard, timed
 from peers import ott_w2
 from scipy.integrate import solve_ivp
 from scipy.stats import norm
 
 N = 256
-REPLICATES = {1: 100_000, 2: 400, 3: 200}
+REPLICATES = {1: 100_000, 2: 400, 3: 200} if ON_CPU else {1: 2**20, 2: 2048, 3: 2048}
 HORIZON = 12.0
 
 
@@ -111,6 +111,10 @@ def main(dims):
         for name, V in targets.items():
             count = REPLICATES[dim]
             ours = timed(lambda V=V, r=rho0, n=count: gs.study(V, r, [N], n), 2)[2] / count
+            if not ON_CPU:
+                # These peers run one replicate at a time, which is no fair race for an accelerator.
+                row(dim, name, 1 / ours, "", "", "")
+                continue
             peers = {"SciPy loop": scipy_loop(V)} if dim == 1 else ott_along_paths(V, rho0)
             for peer, theirs in peers.items():
                 row(dim, name, 1 / ours, peer, 1 / theirs, theirs / ours)

@@ -12,12 +12,14 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
-from common import gs, heading, rms, row, side_by_side, timed
+from common import ON_CPU, gs, heading, rms, row, side_by_side, timed
 from peers import ott_w2, pot_w2
 
 GOAL = 1e-3
 # A peer is given up on once one call takes this many seconds, and this many times as long as ours.
 PATIENCE, LEAD = 4.0, {2: 20, 3: 20, 5: 10, 10: 10}
+# ott's points a step. An accelerator takes thousands as fast as a few, and so needs fewer steps.
+BATCHES = (256,) if ON_CPU else (2048, 16384)
 
 
 class Entry(NamedTuple):
@@ -74,15 +76,15 @@ def ours(clouds, rtol):
     ]
 
 
-def ott_rung(clouds, rung):
+def ott_rung(clouds, rung, batch):
     """The time and the error of ott's best settings at so many steps."""
-    steps, least = round(200 * 2 ** (rung / 2)), np.inf
+    steps, least = max(round(200 * 2 ** (rung / 2)), 6), np.inf
     # Evaluating the dual is allowed a tenth of the work, or more if that is what fails.
-    for power in (round(np.log2(150 * steps)), round(np.log2(600 * steps))):
-        for rate in (0.01, 0.025, 0.06) if len(clouds[0][0]) <= 256 else (0.008, 0.025):
+    for power in (min(round(np.log2(k * steps * batch / 256)), 21) for k in (150, 600)):
+        for rate in (0.01, 0.025, 0.06) if len(clouds[0][0]) <= batch else (0.008, 0.025):
 
             def solve(*problem, setting=(steps, power, rate)):
-                return ott_w2(*problem[:3], *setting, problem[3])[0]
+                return ott_w2(*problem[:3], *setting, problem[3], batch=batch)[0]
 
             found = measure(solve, clouds)
             if (least := min(least, found.error)) <= GOAL:
@@ -92,18 +94,18 @@ def ott_rung(clouds, rung):
     return found._replace(error=least)
 
 
-def best_ott(clouds, patience):
+def best_ott(clouds, patience, batch):
     """From a guess at the steps needed, down while ott reaches the goal, or up until it does."""
-    pace = timed(lambda: ott_w2(*clouds[0][:3], 200, 15, 0.01), 1)[2]
+    pace = timed(lambda: ott_w2(*clouds[0][:3], 200, 15, 0.01, batch=batch), 1)[2]
     affordable = int(np.ceil(2 * np.log2(patience / pace)))
-    rung = min(int(np.clip(2.4 * np.log2(len(clouds[0][0]) / 64), -2, None)), affordable)
-    found = ott_rung(clouds, rung)
+    guess = max(2.4 * np.log2(len(clouds[0][0]) / 64), -2) - 1.5 * np.log2(batch / 256)
+    found = ott_rung(clouds, rung := min(int(guess), affordable), batch)
     if found.error <= GOAL:
-        while (lower := ott_rung(clouds, rung := rung - 1)).error <= GOAL:
+        while rung > -10 and (lower := ott_rung(clouds, rung := rung - 1, batch)).error <= GOAL:
             found = lower
         return found
     while found.error > GOAL and found.seconds < patience:
-        found = ott_rung(clouds, rung := rung + 1)
+        found = ott_rung(clouds, rung := rung + 1, batch)
     return found if found.error <= GOAL else found.given_up()
 
 
@@ -140,9 +142,12 @@ def main(cases):
             if (found := ours(clouds, rtol)).error > GOAL:
                 break
             loosest = min(loosest, found, key=lambda entry: entry.seconds)
-        ott = best_ott(clouds, max(PATIENCE, LEAD.get(dim, 10) * certified.seconds))
+        patience = max(PATIENCE, LEAD.get(dim, 10) * certified.seconds)
+        otts = [best_ott(clouds, patience, batch) for batch in BATCHES]
+        otts = [entry for entry in otts if entry.seconds > 0] or otts
+        certified, loosest, *otts = in_turn((certified, loosest, *otts), clouds)
+        ott = min(otts, key=lambda entry: abs(entry.seconds))
         pot = best_pot(clouds, abs(ott.seconds))
-        certified, loosest, ott = in_turn((certified, loosest, ott), clouds)
         # POT is left behind once its next rung would cost more than ott's answer.
         peer = ott.seconds if pot.seconds < 0 else min(abs(ott.seconds), pot.seconds)
         ratios = ", ".join(f"{abs(peer) / entry.seconds:.0f}" for entry in (certified, loosest))
