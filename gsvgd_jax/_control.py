@@ -37,6 +37,22 @@ def staged(compute: Callable[[], T]) -> T:
     return lax.cond(lax.optimization_barrier(jnp.array(True)), compute, blank)
 
 
+def accumulate(add: Callable[[Array, T], T], count: Int[Array, ""], zero: T, lanes: int) -> T:
+    """The total of `add(index, total)` over `count` indices, of which `lanes` run side by side.
+
+    The last lanes may run past `count`, and must add nothing there.
+    """
+    if lanes == 1:
+        return lax.fori_loop(0, count, add, zero)
+
+    def step(turn: Int[Array, ""], totals: T) -> T:
+        return jax.vmap(add)(turn * lanes + jnp.arange(lanes), totals)
+
+    zeros = jax.tree.map(lambda x: jnp.broadcast_to(x, (lanes, *x.shape)), zero)
+    totals = lax.fori_loop(0, -(-count // lanes), step, zeros)
+    return jax.tree.map(lambda x: x.sum(axis=0), totals)
+
+
 def on_host(function: Callable[[np.ndarray], T], like: T, x: Array) -> T:
     """`function(x)` in NumPy, whose result has the shapes and types of `like`."""
     shapes = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), like)

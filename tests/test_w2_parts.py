@@ -3,12 +3,16 @@
 import jax
 import numpy as np
 import pytest
-from helpers import product_grid
+from helpers import product_grid, slow
 from scipy.spatial import Delaunay
 
 import gsvgd_jax as gs
 from gsvgd_jax._wasserstein.flips import Mesh, link, mend
+from gsvgd_jax._wasserstein.lattice import lattice
 from gsvgd_jax._wasserstein.line import sorting_order
+from gsvgd_jax._wasserstein.search import locate
+from gsvgd_jax._wasserstein.sites import prepare
+from gsvgd_jax._wasserstein.sweep import sweep
 
 mended = jax.jit(mend)
 
@@ -48,6 +52,31 @@ def test_the_sort_is_exact_on_near_ties(spread):
     order = np.asarray(jax.jit(sorting_order)(x))
     np.testing.assert_array_equal(np.sort(order), np.arange(500))
     np.testing.assert_array_equal(x[order], np.sort(x))
+
+
+@pytest.mark.parametrize("backend", ["cpu", "gpu"])
+@pytest.mark.parametrize("dim", [3, 14])
+def test_each_backends_search_is_numpys_argmax(backend, dim, monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: backend)
+    rng = np.random.default_rng(0)
+    y, psi, z = rng.normal(size=(70, dim)), rng.normal(size=70), rng.normal(size=(dim, 512))
+    y, psi = y - y.mean(axis=0), psi - psi.mean()
+    found = jax.jit(lambda *problem: locate(*problem))(y, psi, z)
+    np.testing.assert_array_equal(found, np.argmax(y @ z - psi[:, None], axis=0))
+
+
+@pytest.mark.parametrize("dim", [3, slow(14)])
+def test_an_accelerators_pass_is_the_cpus_though_its_last_lanes_are_spare(dim, monkeypatch):
+    y = np.random.default_rng(0).normal(size=(20, dim))
+    sites, _ = jax.jit(prepare)(y - y.mean(axis=0), None, 1e-9)
+    rule = lattice(np.array(4), np.arange(dim, dtype=np.uint32))
+
+    def one_pass(backend, lanes):
+        monkeypatch.setattr(jax, "default_backend", lambda: backend)
+        return jax.jit(lambda s: sweep(s, s.start, s.spreads, rule, np.True_, lanes))(sites)
+
+    for ours, theirs in zip(one_pass("gpu", 3), one_pass("cpu", 1), strict=True):
+        np.testing.assert_allclose(ours, theirs, rtol=0, atol=1e-6)
 
 
 @pytest.mark.slow

@@ -14,6 +14,7 @@ from .._flow.system import System
 from .._gaussian import Gaussian
 from .._inputs import count_numbers
 from .._wasserstein.engines import Method, choose_method
+from .._wasserstein.sampled import workspace
 
 _MOST_STORED = 2**26
 
@@ -81,7 +82,7 @@ class Plan(NamedTuple):
         """About the bytes that a replicate needs: its path, its five stages, and its transport."""
         dim = self.rho0.dim
         path = 4 * 6 * dim * (dim + 1) * self.step_limits(count, 0)[0]
-        solves = 0 if on_cpu() else 200 * (dim + 2) * count + 3 * min(count, 600) ** 2
+        solves = 0 if on_cpu() else workspace(count, dim)
         transport = 0 if self.on_line(count) else solves + dim * count
         # An estimator takes the potential at many points at once.
         copies = 20 if self.system.estimator is None else 20 * max(min(count, 2048), dim**2)

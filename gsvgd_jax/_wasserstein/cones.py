@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
+from .._compile import on_cpu
 from .._control import if_any, staged
 from .._linalg import sum_rows
 from .laplacian import Faces
@@ -21,6 +22,7 @@ from .search import (
     PerSample,
     Samples,
     in_precision,
+    lanes_for,
     largest,
     locate,
     project,
@@ -32,6 +34,13 @@ _RAYS_PER_SITE, _BATCH = 16, 2048
 _GROUPS = 8
 
 
+def _columns(table: Float[Array, "N k"], rows: Owners) -> Float[Array, "k m"]:
+    """table[rows].T, entry by entry: XLA would gather rows, and transpose them for each use."""
+    width = table.shape[1]
+    places = width * rows[None, :] + jnp.arange(width, dtype=rows.dtype)[:, None]
+    return table.ravel().at[places].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
 def _exits(
     y: Points, psi: PerSite, centres: Points, divided: Float[Array, " d"], z: Samples
 ) -> tuple[Owners, Owners, PerSample, PerSample]:
@@ -39,7 +48,7 @@ def _exits(
     dim, owner = divided.sum(), locate(y, psi, z)
     # Rounding must not let the owner overtake itself.
     slack = 30 * jnp.finfo(y.dtype).eps
-    own, centre, height = staged(lambda: (y.T[:, owner], centres.T[:, owner], psi[owner]))
+    own, centre, height = staged(lambda: (_columns(y, owner), _columns(centres, owner), psi[owner]))
 
     def ray() -> tuple[Samples, PerSample, PerSample]:
         return z - centre, sum_rows(own * (z - centre)), sum_rows(own * centre) - height
@@ -50,7 +59,7 @@ def _exits(
         return abs(top[None, :] + psi - project(y, centre)) + slack
 
     tau, other = largest(lambda y, psi: (project(y, along) - slope[None, :]) / lead(y, psi), y, psi)
-    rival, rival_height = staged(lambda: (y.T[:, other], psi[other]))
+    rival, rival_height = staged(lambda: (_columns(y, other), psi[other]))
 
     def weigh() -> PerSample:
         # Height times |yᵢ - yⱼ| is the owner's lead at the centre.
@@ -89,7 +98,7 @@ def _lifelines(
     owner: Owners,
 ) -> tuple[Int[Array, "groups N"], Float[Array, "groups N"]]:
     """In each group, the cell where each starving site comes closest to winning, and how close."""
-    count, batch = len(psi), min(len(psi), 8)
+    count, batch = len(psi), min(len(psi), 8 if on_cpu() else 64)
     groups = [jnp.stack(jnp.split(x, _GROUPS, axis=-1)) for x in (z, best, owner)]
     queue = jnp.nonzero(starving, size=count + batch, fill_value=count)[0]
 
@@ -102,7 +111,7 @@ def _lifelines(
             least, where = smallest_in_rows(abs(best[None, :] + heights[:, None] - y @ z) + 1e-300)
             return owner[where], least
 
-        new = lax.map(closest, groups)
+        new = lax.map(closest, groups, batch_size=None if on_cpu() else _GROUPS)
         return tuple(a.at[:, starved].set(b, mode="drop") for a, b in zip(found, new, strict=True))
 
     blank = jnp.zeros((_GROUPS, count), jnp.int32), jnp.ones((_GROUPS, count))
@@ -126,6 +135,8 @@ def estimate_faces(
     # A small cloud gets up to twice its share, since its Hessian's errors average out less.
     batches = -(-_RAYS_PER_SITE * count // _BATCH)
     size = min(_BATCH, -(-2 * _RAYS_PER_SITE * count // (batches * 512)) * 512)
+    lanes = lanes_for(batches, 16 * size * count)
+    size, batches = lanes * size, -(-batches // lanes)
 
     # Along an axis that the cells do not divide they are cylinders, and its weight is only noise.
     spreads = masses @ centres**2

@@ -17,7 +17,7 @@ from .sites import Sites
 Columns = Float[Array, "N k"]
 
 # Up to this many sites, a dense Cholesky factor is faster than conjugate gradients.
-_DENSE = 600
+DENSE = 600
 _BLOCK = 32
 
 
@@ -43,7 +43,7 @@ def blocks_of(sites: Sites) -> Int[Array, "blocks size"] | None:
     Indices from N up are padding.
     """
     count = len(sites.y)
-    if count <= _DENSE:
+    if count <= DENSE:
         return None
     depth = int(np.ceil(np.log2(count / _BLOCK)))
     total = -(-count // 2**depth) * 2**depth
@@ -70,14 +70,18 @@ def _cholesky(matrix: Float[Array, "*b n n"]) -> tuple[Float[Array, "*b n n"], b
     return lax.linalg.cholesky(matrix, symmetrize_input=False), True
 
 
+def _dense_inverse(faces: Faces, ground: Float[Array, " n"]) -> Callable[[Columns], Columns]:
+    factor = _cholesky(_assemble(*faces, ground))
+    return lambda r: cho_solve(factor, r)
+
+
 def _preconditioner(
     faces: Faces, ground: Float[Array, " n"], live: Bool[Array, " n"], size: int
 ) -> Callable[[Columns], Columns]:
     """About H⁻¹: each run of `size` nodes exactly, plus the same for the graph of those runs."""
     count = len(ground)
-    if count <= _DENSE:
-        factor = _cholesky(_assemble(*faces, ground))
-        return lambda r: cho_solve(factor, r)
+    if count <= DENSE:
+        return _dense_inverse(faces, ground)
     number, (i, j, conductance) = count // size, faces
     inside = jnp.where(i // size == j // size, conductance, 0.0)
     local = jnp.zeros((count, size)).at[i, j % size].add(-inside).reshape(number, size, size)
@@ -107,7 +111,7 @@ def solve_laplacian(
     ground = 1e-7 * sites.weights + 1e-14 * jnp.abs(faces.degrees(count))
     ground = jnp.where(sites.present, ground, 1.0)
     if blocks is None:
-        return cho_solve(_cholesky(_assemble(*faces, ground)), rhs)
+        return _dense_inverse(faces, ground)(rhs)
 
     # In the blocks' order, neighbours are also near in memory.
     order, total = blocks.ravel(), blocks.size

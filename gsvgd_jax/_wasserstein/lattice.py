@@ -139,6 +139,11 @@ def across(even: Array, odd: Array) -> tuple[Array, Array]:
     )
 
 
+def points_of(sides: Float[Array, "d side m"]) -> Float[Array, "d side side m"]:
+    """Every point of the squares."""
+    return jnp.where((np.arange(len(sides)) % 2 == 0)[:, None, None, None], *across(sides, sides))
+
+
 class Lattice(NamedTuple):
     """One rule under two independent shifts. Past the largest rule, it repeats under more."""
 
@@ -159,7 +164,7 @@ class Lattice(NamedTuple):
         # A lattice does badly on a few faces, which random reflections make it unlikely to meet.
         signs = 2 * (shifts & 1) - 1
         cube = staged(lambda: (corners[:, None, :] + offsets[:, :, None]) * signs[:, None, :])
-        return staged(lambda: _normal_quantile(cube)), k < self.size
+        return staged(lambda: _normal_quantile(cube)), (k < self.size) & (index < self.chunks)
 
 
 def lattice(least: Int[Array, ""], seed: Seed) -> Lattice:

@@ -16,12 +16,12 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 from .._control import if_any, select
 from .._results import RESULTS, first_failure, require
 from .cones import estimate_faces
-from .laplacian import Faces, blocks_of, solve_laplacian
+from .laplacian import DENSE, Faces, blocks_of, solve_laplacian
 from .lattice import CHUNK, SQUARES, lattice, reseed
 from .margin import model_error
 from .problem import Goal, Matching, PerSite, Points, Scalar
-from .schedule import plan_next
-from .search import score_range
+from .schedule import plan_next, whole_chunks
+from .search import lanes_for, single_rounding, stores_scores
 from .sites import Sites
 from .sweep import sweep
 
@@ -71,6 +71,12 @@ def _carried(centres: Points, weights: PerSite, faces: Faces, step: PerSite) -> 
     return (weights[:, None] * centres).at[i].add(change).at[j].add(change)
 
 
+def workspace(count: int, dim: int) -> int:
+    """About how many float64 a solve holds on an accelerator: points, Hessian and stored scores."""
+    per_site = 500 * (dim + 5) + (48 * count if stores_scores(dim) else 0)
+    return max(count, 256) * per_site + 3 * min(count, DENSE) ** 2
+
+
 def match_by_sampling(
     sites: Sites, goal: Goal, guess: PerSite, effort: Scalar, key: PRNGKeyArray
 ) -> Matching:
@@ -85,6 +91,7 @@ def match_by_sampling(
     blocks, seed = blocks_of(sites), jax.random.bits(key, (dim,), jnp.uint32)
     # A smaller lattice would cost little beside the rest of a pass, and leave more for the next.
     fewest = max(math.ceil(_POINTS_PER_SITE * count / CHUNK), 2 if dim <= 3 else 3)
+    lanes = lanes_for(max(fewest, 4), CHUNK * count)
     # Between sites this near, float32 cannot find the face.
     crowded = sites.closest * sites.widths[0] < 2e-5
     most = _MAX_SCORES / (CHUNK * (count + 64) * (1 + dim / 8))
@@ -97,14 +104,12 @@ def match_by_sampling(
     def attempt(carry: tuple[_Iterate, Scalar, Int[Array, ""]]) -> tuple:
         at, length, steps = carry
         psi = sites.normalise(at.psi + length * at.step)
-        # Steps that go on and on are lost in the noise, so the passes grow.
-        least = jnp.minimum(fewest * 1.3 ** (steps - 3.0), jnp.minimum(3 * at.needed, most))
-        rule = lattice(
-            jnp.floor(jnp.maximum(at.chunks, least) + 0.7).astype(int), reseed(seed, 2 * steps)
-        )
-        rounding = score_range(sites.y, psi) / 2**22
+        wanted = whole_chunks(at.chunks, at.needed, steps, fewest, most)
+        # In a batch, a member that has finished must not set the length of the others' passes.
+        rule = lattice(jnp.where(unfinished(carry), wanted, 1), reseed(seed, 2 * steps))
+        rounding = single_rounding(sites.y, psi)
         double = crowded | (goal.budget(at.estimate.h) < 3 * rounding) | (steps >= _SINGLE_STEPS)
-        objective, margin, masses, moments = sweep(sites, psi, at.curvature, rule, double)
+        objective, margin, masses, moments = sweep(sites, psi, at.curvature, rule, double, lanes)
         mass = masses.mean(axis=0)
         centres = moments / jnp.maximum(mass, 1e-30)[:, None]
         faces, doubt = estimate_faces(

@@ -2,6 +2,7 @@
 
 import jax.numpy as jnp
 from jax import lax
+from jaxtyping import Array, Int
 
 from .margin import coarseness
 from .problem import Scalar
@@ -41,3 +42,11 @@ def plan_next(
     following = jnp.clip(following, least * chunks, 64 * chunks)
     # While the gap dwarfs the noise, more points are wasted.
     return needed, jnp.where((left < 3) | (gap < 3 * jitter + margin), following, chunks)
+
+
+def whole_chunks(
+    planned: Scalar, needed: Scalar, steps: Int[Array, ""], fewest: int, most: float
+) -> Int[Array, ""]:
+    """What a pass takes. Steps that go on and on are lost in the noise, so late passes grow."""
+    least = jnp.minimum(fewest * 1.3 ** (steps - 3.0), jnp.minimum(3 * needed, most))
+    return jnp.floor(jnp.maximum(planned, least) + 0.7).astype(int)

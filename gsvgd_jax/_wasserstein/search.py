@@ -1,7 +1,8 @@
 """The largest of N scores at each of many points: the inner loop of the sampled engine.
 
-XLA's argmax runs forty times slower than this. Positive floats order as their bits do, so a site's
-place in its block can ride in the lowest bits of its score, and one integer maximum finds both.
+On a CPU, XLA's argmax runs forty times slower than this. Positive floats order as their bits do, so
+a site's place in its block can ride in the lowest bits of its score, and one integer maximum finds
+both. An accelerator does best with one plain reduction over all the sites.
 
 Scores are in 32 bits wherever the tolerance allows, which is several times faster.
 """
@@ -13,11 +14,12 @@ from typing import TypeVar
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, DTypeLike, Float, Int
 
-from .._control import if_any, staged
+from .._compile import on_cpu
+from .._control import if_any, select, staged
 from .._linalg import sum_rows
-from .lattice import across
+from .lattice import across, points_of
 from .problem import ABSENT, PerSite, Points, Scalar
 
 T = TypeVar("T")
@@ -31,6 +33,16 @@ _UNROLLED = 12
 _WIDTH, _BLOCK = 8, 64
 # With Σ wy = 0 and Σ wψ = 0 the largest score is never below 0, so this keeps it positive.
 _LIFT = 1 / 16
+
+
+def stores_scores(dim: int) -> bool:
+    """Whether scores come from a matrix product, whose result no kernel can keep to itself."""
+    return dim > _UNROLLED
+
+
+def lanes_for(wanted: int, scores: int) -> int:
+    """How many searches of so many `scores` to run side by side: on a CPU, one."""
+    return 1 if on_cpu() else max(min(wanted, 2**31 // scores), 1)
 
 
 def _as_float(bits: Int[Array, "*s"]) -> Float[Array, "*s"]:
@@ -60,7 +72,7 @@ def smallest_in_rows(scores: Float[Array, "k m"]) -> tuple[Float[Array, " k"], I
 
 def project(y: Float[Array, "n d"], z: Float[Array, "d *m"]) -> Float[Array, "n *m"]:
     """y @ z."""
-    if len(z) > _UNROLLED:
+    if stores_scores(len(z)):
         return jnp.tensordot(y, z, 1, precision="highest")
     shape = len(y), *z.shape[1:]
     terms = [lax.broadcast_in_dim(y[:, k], shape, (0,)) * z[k : k + 1] for k in range(len(z))]
@@ -79,6 +91,16 @@ def in_precision(double: Bool[Array, ""], search: Callable[..., T], *arrays: Arr
         return jax.tree.map(lambda x: x.astype(float) if x.dtype.kind == "f" else x, found)
 
     return if_any(double, lambda: run("float64"), lambda: run("float32"))
+
+
+def _first_largest(scores: Float[Array, "n *m"]) -> tuple[Float[Array, "*m"], Int[Array, "*m"]]:
+    """The maximum and the argmax from one reduction, so that the scores are never stored."""
+
+    def better(a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, Array]:
+        return select((a[0] > b[0]) | ((a[0] == b[0]) & (a[1] < b[1])), a, b)
+
+    sites = lax.broadcasted_iota(jnp.int32, scores.shape, 0)
+    return lax.reduce((scores, sites), (jnp.zeros((), scores.dtype), jnp.int32(0)), better, (0,))
 
 
 def _leading(
@@ -121,7 +143,9 @@ def largest(
     score: Callable[[Array, Array], Array], y: Points, psi: PerSite
 ) -> tuple[PerSample, Owners]:
     """The maximum over sites of `score(y, ψ)` (sites, m), or 0 if that is more; and its site."""
-    unrolled = y.shape[1] <= _UNROLLED
+    if not on_cpu():
+        return _first_largest(score(y, psi[:, None]))
+    unrolled = not stores_scores(y.shape[1])
 
     def few(first: Int[Array, ""], parts: list) -> Array:
         scores = (score(*own) if unrolled else own[0] for own in parts)
@@ -141,16 +165,34 @@ def score_range(y: Points, psi: PerSite) -> Scalar:
     return 6.5 * jnp.sqrt(jnp.max(sum_rows(y.T**2) * (psi < ABSENT / 2))) - psi.min() + _LIFT
 
 
+def _units(dtype: DTypeLike) -> float:
+    """How many steps of a whole-number score span `score_range`."""
+    return 2.0 ** (jnp.finfo(dtype).nmant - 1)
+
+
+def single_rounding(y: Points, psi: PerSite) -> Scalar:
+    """What `locate_in_squares` may be off by in float32."""
+    return score_range(y, psi) / _units(jnp.float32)
+
+
 def locate_in_squares(
     y: Points, psi: PerSite, reach: Scalar, sides: Float[Array, "d side m"]
 ) -> tuple[Float[Array, "side side m"], Int[Array, "side side m"]]:
     """The largest score at every point of the squares, and its site.
 
-    The two parts of a score are integers in units of `reach` / 2²², or 2⁵¹ in float64. The first
-    carries the tag, so a score takes one addition and one maximum.
+    On a CPU the two parts of a score are integers in units of `reach` / 2²², or 2⁵¹ in float64. The
+    first carries the tag, so a score takes one addition and one maximum.
     """
-    _, side, squares = sides.shape
-    half, bits = 2.0 ** (jnp.finfo(y.dtype).nmant - 1), _mask(_BLOCK).bit_length()
+    dim, side, squares = sides.shape
+    if not on_cpu():
+        heights = (psi - _LIFT)[:, None, None, None]
+        if not stores_scores(dim):
+            scores = project(y, lax.optimization_barrier(points_of(sides)))
+        else:
+            scores = jnp.add(*across(*(project(y[:, k::2], sides[k::2]) for k in (0, 1))))
+        best, owner = _first_largest(scores - heights)
+        return best - _LIFT, owner
+    half, bits = _units(y.dtype), _mask(_BLOCK).bit_length()
     unit = reach / half
     even, odd = (sides[k::2].reshape(-1, side * squares) for k in (0, 1))
 

@@ -7,9 +7,10 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from .._control import staged
+from .._compile import on_cpu
+from .._control import accumulate, staged
 from .._linalg import sum_rows
-from .lattice import SIDE, SQUARES, Lattice, across
+from .lattice import SIDE, SQUARES, Lattice, across, points_of
 from .margin import margin_of
 from .problem import PerSite, Points, Scalar
 from .search import in_precision, locate_in_squares, score_range
@@ -32,8 +33,8 @@ class Pass(NamedTuple):
 
 
 def _row_length(dim: int) -> int:
-    """XLA scatters a row fastest if its length divides by four."""
-    return dim // 4 * 4 + 4
+    """A CPU scatters a row fastest if its length divides by four."""
+    return dim // 4 * 4 + 4 if on_cpu() else dim + 1
 
 
 def _rows(sides: Float[Array, "d side m"], weights: tuple[Side, Side]) -> Float[Array, "points k"]:
@@ -50,12 +51,30 @@ def _rows(sides: Float[Array, "d side m"], weights: tuple[Side, Side]) -> Float[
     return staged(lambda: jnp.multiply(*across(*factors))).reshape(-1, length)
 
 
+def _integrate(
+    sides: Float[Array, "d side m"],
+    weights: tuple[Side, Side],
+    cells: Int[Array, "..."],
+    count: int,
+) -> Float[Array, " flat"]:
+    """The sum of w[1, z, ...] over the points of each of `count` cells, end to end."""
+    length = _row_length(len(sides))
+    if not on_cpu():
+        points = jnp.pad(points_of(sides), ((1, 0), (0, 0), (0, 0), (0, 0)), constant_values=1)
+        rows = (jnp.multiply(*across(*weights))[None] * points).reshape(length, -1).T
+        return jnp.zeros((count, length), rows.dtype).at[cells.ravel()].add(rows).ravel()
+    blank, places = jnp.zeros(count * length, jnp.float32), length * cells.reshape(-1, 1)
+    rows = _rows(sides, weights)
+    return lax.scatter_add(blank, places, rows, _INTO_FLAT, mode="promise_in_bounds")
+
+
 def sweep(
     sites: Sites,
     psi: PerSite,
     curvature: Float[Array, " d"],
     rule: Lattice,
     double: Bool[Array, ""],
+    lanes: int,
 ) -> Pass:
     """The maximum is close to Σₖ curvatureₖ (zₖ² + 1) / 2, whose mean is known."""
     count, dim = sites.y.shape
@@ -83,17 +102,13 @@ def sweep(
             weight = jnp.multiply(*across(*weights)).astype(float)
             second = lax.broadcasted_iota(jnp.int32, owner.shape, 2) >= SQUARES
             rest = best - jnp.add(*across(*known))
-            return totals + weight * rest, length * jnp.where(second, owner + count, owner)
+            return totals + weight * rest, jnp.where(second, owner + count, owner)
 
-        totals, places = staged(gain)
-        blank, rows = jnp.zeros(integrals.shape, jnp.float32), _rows(sides, weights)
-        sums = lax.scatter_add(
-            blank, places.reshape(-1, 1), rows, _INTO_FLAT, mode="promise_in_bounds"
-        )
-        return totals, integrals + sums.astype(float)
+        totals, cells = staged(gain)
+        return totals, integrals + _integrate(sides, weights, cells, 2 * count).astype(float)
 
     start = jnp.zeros((SIDE, SIDE, 2 * SQUARES)), jnp.zeros(2 * count * length)
-    totals, integrals = lax.fori_loop(0, rule.chunks, add, start)
+    totals, integrals = accumulate(add, rule.chunks, start, lanes)
     integrals = integrals.reshape(2, count, -1)
     masses, moments = integrals[:, :, 0], integrals[:, :, 1 : dim + 1].sum(axis=0)
     weights = masses.sum(axis=1)
