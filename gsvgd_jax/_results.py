@@ -81,9 +81,9 @@ class RESULTS(eqx.Enumeration):
         "scale, as `from_numpyro` does. With `throw=False`, `.last` holds the last iterate."
     )
     fit_stalled = (
-        "The search for the optimal Gaussian did not converge: no step lowers the energy. V may "
-        "have jumps, a wrong gradient or too much rounding error. With `throw=False`, `.last` "
-        "holds the last iterate."
+        "The search for the optimal Gaussian did not converge: no step lowers the energy. "
+        "Either the target is improper, or V has jumps, a wrong gradient or too much rounding "
+        "error. With `throw=False`, `.last` holds the last iterate."
     )
     transport_not_converged = "The transport solver did not converge for this cloud."
     transport_too_costly = (
