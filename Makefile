@@ -1,4 +1,4 @@
-PYTHON ?= python3
+PYTHON ?= python$(shell cat .python-version)
 CUDA ?= cuda12
 SIZE ?= quick
 JOBS ?= 1
@@ -9,8 +9,10 @@ LOWEST := .venv-lowest
 
 .PHONY: demo test test-slow test-lowest notebooks bench docs lint gpu
 
-$(READY): pyproject.toml
-	$(PYTHON) -m venv .venv
+.venv/pyvenv.cfg: .python-version
+	$(PYTHON) -m venv --clear .venv
+
+$(READY): pyproject.toml .venv/pyvenv.cfg
 	$(BIN)/pip install --quiet --editable ".[dev,docs]"
 	touch $@
 
@@ -23,7 +25,7 @@ test: $(READY)
 test-slow: $(READY)
 	$(PYTEST) -m slow
 
-# The oldest allowed version of each direct dependency. PYTHON should be 3.11.
+# The oldest allowed version of each direct dependency.
 test-lowest: $(READY)
 	$(BIN)/uv venv --clear --python $(PYTHON) $(LOWEST)
 	$(BIN)/uv pip install --python $(LOWEST) --resolution lowest-direct --editable ".[arviz,numpyro]"

@@ -120,7 +120,7 @@ def fastest(solve, truth, best):
                 states, spent, _ = timed(lambda r=rtol, s=scale, p=patience: solve(r, r * s, p), 0)
             except TimeoutError:
                 break
-            except (ValueError, np.linalg.LinAlgError):
+            except ValueError, np.linalg.LinAlgError:
                 continue
             if (error := whitened_error(states, truth)) <= GOAL:
                 call = functools.partial(solve, rtol, rtol * scale, PATIENCE)

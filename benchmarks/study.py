@@ -66,7 +66,7 @@ def ott_along_paths(V, rho0):
     def exact(points, law):
         return float(gs.w2_squared(points, gs.Gaussian(*law), rtol=1e-6).value)
 
-    truths = [np.array(list(map(exact, path, laws))) for path in paths]
+    truths = [np.array(list(map(exact, path, laws, strict=True))) for path in paths]
 
     def curve(path, times, steps, power, rate, later=None):
         carried, values = 0.0, []

@@ -64,7 +64,7 @@ def curve(V, points, rho, ts):
     """W₂² from a cloud on the line to its mean field."""
     means, _, sds = flow(V, rho.mean, rho.cov, ts)
     states = particles(V, points, ts)[..., 0], means.ravel(), sds.ravel()
-    return np.array(list(map(w2_on_line, *states)))
+    return np.array(list(map(w2_on_line, *states, strict=True)))
 
 
 def sup(V, points, rho):

@@ -5,20 +5,17 @@ Only an outermost jit may set options, so under a transformation these are plain
 
 import functools
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 import equinox as eqx
 import jax
 from jax.extend.core import find_top_trace
 
-P = ParamSpec("P")
-T = TypeVar("T")
-
-# XLA otherwise leaves AVX-512 unused. Its region analysis for copies is also faster, but in jax
-# 0.10.2 it miscompiles the dense output of a flow.
+# XLA otherwise leaves AVX-512 unused. Its region analysis for copies is also faster, but has been
+# seen to miscompile the dense output of a flow.
 _WIDE = {"xla_cpu_prefer_vector_width": 512}
 _SERIAL = {**_WIDE, "xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
-_LIGHT = {**_WIDE, "xla_cpu_use_fusion_emitters": False, "xla_backend_optimization_level": 1}
+_LIGHT = {**_WIDE, "xla_backend_optimization_level": 1}
 
 
 def on_cpu() -> bool:
@@ -38,7 +35,7 @@ def _applies(name: str, value: Any) -> bool:
     return True
 
 
-def _with_options(
+def _with_options[**P, T](
     function: Callable[P, T], options: dict, jit: Callable = eqx.filter_jit
 ) -> Callable[P, T]:
     plain = jit(function)
@@ -56,22 +53,22 @@ def _with_options(
     return call
 
 
-def tuned_jit(function: Callable[P, T]) -> Callable[P, T]:
+def tuned_jit[**P, T](function: Callable[P, T]) -> Callable[P, T]:
     """For a core that loops over kernels of microseconds: XLA would split each between threads."""
     return _with_options(function, _SERIAL)
 
 
-def brisk_jit(*static: str) -> Callable[[Callable[P, T]], Callable[P, T]]:
+def brisk_jit[**P, T](*static: str) -> Callable[[Callable[P, T]], Callable[P, T]]:
     """`tuned_jit`, less 0.1 ms a call: all leaves but the `static` arguments must be arrays."""
     jit = functools.partial(jax.jit, static_argnames=static)
     return lambda function: _with_options(function, _SERIAL, jit)
 
 
-def bulk_jit(function: Callable[P, T]) -> Callable[P, T]:
+def bulk_jit[**P, T](function: Callable[P, T]) -> Callable[P, T]:
     """For a core whose kernels may be large enough to share between threads."""
     return _with_options(function, _WIDE)
 
 
-def light_jit(function: Callable[P, T]) -> Callable[P, T]:
-    """For a core of many small kernels: they compile in half the time, and run about as fast."""
+def light_jit[**P, T](function: Callable[P, T]) -> Callable[P, T]:
+    """For a core of many small kernels: they compile sooner, and run about as fast."""
     return _with_options(function, _LIGHT)

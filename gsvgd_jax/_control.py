@@ -3,7 +3,6 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import TypeVar
 
 import equinox as eqx
 import equinox.internal as eqxi
@@ -16,15 +15,13 @@ from jaxtyping import Array, Bool, Float, Int
 
 from ._compile import on_cpu
 
-T = TypeVar("T")
 
-
-def if_any(needed: Bool[Array, ""], compute: Callable[[], T], otherwise: Callable[[], T]) -> T:
+def if_any[T](needed: Bool[Array, ""], compute: Callable[[], T], otherwise: Callable[[], T]) -> T:
     """A branch that stays a branch under vmap: a batch computes if any of its members needs to."""
     return lax.cond(eqxi.unvmap_any(needed), compute, otherwise)
 
 
-def staged(compute: Callable[[], T]) -> T:
+def staged[T](compute: Callable[[], T]) -> T:
     """`compute()`, with what it reads and what it returns held in memory.
 
     On a CPU, XLA fuses a broadcast with the reshapes and slices around it, and then vectorises none
@@ -37,7 +34,7 @@ def staged(compute: Callable[[], T]) -> T:
     return lax.cond(lax.optimization_barrier(jnp.array(True)), compute, blank)
 
 
-def accumulate(add: Callable[[Array, T], T], count: Int[Array, ""], zero: T, lanes: int) -> T:
+def accumulate[T](add: Callable[[Array, T], T], count: Int[Array, ""], zero: T, lanes: int) -> T:
     """The total of `add(index, total)` over `count` indices, of which `lanes` run side by side.
 
     The last lanes may run past `count`, and must add nothing there.
@@ -53,7 +50,7 @@ def accumulate(add: Callable[[Array, T], T], count: Int[Array, ""], zero: T, lan
     return jax.tree.map(lambda x: x.sum(axis=0), totals)
 
 
-def on_host(function: Callable[[np.ndarray], T], like: T, x: Array) -> T:
+def on_host[T](function: Callable[[np.ndarray], T], like: T, x: Array) -> T:
     """`function(x)` in NumPy, whose result has the shapes and types of `like`."""
     shapes = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), like)
 
@@ -71,23 +68,23 @@ def on_host(function: Callable[[np.ndarray], T], like: T, x: Array) -> T:
     )
 
 
-def one_at_a_time(function: Callable[..., T], *args: object) -> T:
+def one_at_a_time[T](function: Callable[..., T], *args: object) -> T:
     """`function(*args)`, for each member of a batch in turn. It may close over no traced value."""
     arrays, rest = eqx.partition(args, eqx.is_array)
     return jax.custom_batching.sequential_vmap(lambda a: function(*eqx.combine(a, rest)))(arrays)
 
 
-def select(which: Bool[Array, ""], a: T, b: T) -> T:
+def select[T](which: Bool[Array, ""], a: T, b: T) -> T:
     """`a` if `which`, else `b`, leaf by leaf."""
     return jax.tree.map(lambda x, y: jnp.where(which, x, y), a, b)
 
 
-def frozen(tree: T) -> T:
+def frozen[T](tree: T) -> T:
     """`tree` with no derivative."""
     return jax.tree.map(lambda x: lax.stop_gradient(x) if eqx.is_array(x) else x, tree)
 
 
-def scan_prefix(
+def scan_prefix[T](
     step: Callable[[Int[Array, ""], T], T], carry: T, count: Int[Array, ""], limit: int
 ) -> T:
     """Fold `step` over the first `count` of `limit` indices.
@@ -110,7 +107,7 @@ def scan_prefix(
     return lax.scan(outer, carry, jnp.arange(blocks * width).reshape(blocks, width))[0]
 
 
-def moving_parts(primals: T, tangents: T) -> tuple[T, T, T]:
+def moving_parts[T](primals: T, tangents: T) -> tuple[T, T, T]:
     """Within a custom rule: the primals that move, the others, and the tangents of the first.
 
     Constants should stay out of a differentiation: a GLM's data would double its cost.
@@ -121,7 +118,7 @@ def moving_parts(primals: T, tangents: T) -> tuple[T, T, T]:
     return *eqx.partition(primals, moving), eqx.filter(tangents, moving)
 
 
-def with_derivative(plain: Callable[..., T], smooth: Callable[..., T], *args: object) -> T:
+def with_derivative[T](plain: Callable[..., T], smooth: Callable[..., T], *args: object) -> T:
     """`plain(*args)`, except under differentiation, where `smooth(*args)` takes its place.
 
     Both compute the same thing. Neither may close over a traced value.

@@ -114,7 +114,7 @@ class _Linearised(NamedTuple):
         def body(done: Index, carry: tuple[list[Array], Array]) -> tuple[list[Array], Array]:
             step = functools.partial(self.step, index=count - 1 - done)
             found, y = jax.vjp(step, self.varied, self.varied[-1])[1]((carry[1], cotangents[0]))
-            return list(map(jnp.add, carry[0], found)), y
+            return list(map(jnp.add, carry[0], found, strict=True)), y
 
         zeros = list(map(jnp.zeros_like, self.varied))
         found, y = lax.fori_loop(0, count, body, (zeros, zeros[-1]))

@@ -1,14 +1,10 @@
 """Status codes, and how a failed one reaches the caller."""
 
-from typing import TypeVar
-
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax.core import Tracer
 from jaxtyping import Array, ArrayLike, Bool, Int
-
-T = TypeVar("T")
 
 
 class InputError(ValueError):
@@ -140,7 +136,7 @@ def code(result: RESULTS) -> Int[Array, "..."]:
     return jax.tree.leaves(result)[0]
 
 
-def blank_unless(result: RESULTS, tree: T) -> T:
+def blank_unless[T](result: RESULTS, tree: T) -> T:
     """Turn the floats in `tree` to NaN on failure. A product, so that derivatives are NaN too."""
     factor = jnp.where(succeeded(result), 1.0, jnp.nan)
     return jax.tree.map(lambda x: x * factor if eqx.is_inexact_array(x) else x, tree)
@@ -154,7 +150,7 @@ def raise_if_known(result: RESULTS, subject: str = "") -> None:
         raise kind(subject + RESULTS[result])
 
 
-def deliver(value: T, result: RESULTS, throw: bool) -> T:
+def deliver[T](value: T, result: RESULTS, throw: bool) -> T:
     """Return `value`; with `throw`, a failure raises now, or at run time if it is traced."""
     if throw and isinstance(code(result), Tracer):
         return result.error_if(value, ~succeeded(result))

@@ -165,7 +165,7 @@ def test_the_sup_and_the_study_follow_the_literal_particles(name):
         gs.solve_particles(V, points, ts, **options).points, clouds, atol=1e-5
     )
     field = gs.solve_moments(V, rho0, ts, **options)
-    laws = map(gs.Gaussian, field.mean, field.cov)
+    laws = map(gs.Gaussian, field.mean, field.cov, strict=True)
     curve = np.array([gs.w2_squared(c, law).value for c, law in zip(clouds, laws, strict=True)])
     assert gs.w2_curve(V, points, rho0, ts, **options).value == approx(curve, rel=1e-3)
     top = gs.sup_w2_squared(V, points, rho0, **options)

@@ -16,6 +16,7 @@ from posteriordb import finer_optimum, kl
 from scipy import stats
 
 import gsvgd_jax as gs
+from gsvgd_jax._models.posterior import pareto_khat
 
 TABLE = pd.DataFrame(
     {
@@ -142,6 +143,31 @@ def test_a_numpyro_model_reports_on_its_own_scale(caplog):
         again = gs.fit(gs.from_numpyro(lognormal, 2 * Y))
     assert "Compiling" not in caplog.text
     assert again.gaussian.mean[0] == approx(CENTRE + 0.75 * np.log(2))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("tail", "cut"), [(0.3, np.inf), (0.9, np.inf), (0.9, 1.0)])
+def test_khat_is_the_shape_of_pareto_weights_even_where_some_are_zero(tail, cut):
+    def fn(x):
+        # The weights are Φ(x)^-tail, a Pareto law of that shape, and 0 past the cut.
+        return jnp.where(
+            x[0] > cut, jnp.inf, x[0] ** 2 / 2 + tail * jax.scipy.stats.norm.logcdf(x[0])
+        )
+
+    found = pareto_khat(gs.FunctionPotential(fn, 1), jnp.zeros(1), jnp.eye(1), jax.random.key(0))
+    assert found == approx(tail, abs=0.25)
+
+
+@pytest.mark.slow
+def test_a_scoped_name_reaches_arviz():
+    def draws(start):
+        return gs.fit(
+            gs.from_logdensity(lambda p: -sum(x**2 for x in p.values()), start)
+        ).to_arviz()
+
+    assert list(draws({"a/b": 0.0}).posterior.data_vars) == ["a.b"]
+    with pytest.raises(gs.InputError, match="one name"):
+        draws({"a/b": 0.0, "a.b": 0.0})
 
 
 @pytest.mark.slow

@@ -50,7 +50,7 @@ def test_a_replicate_is_what_the_single_calls_give(dim):
         row, x = data.isel(N=0, replicate=k), np.asarray(gs.replicate_points(rho0, count, k, 5))
         ts = np.concatenate([[0], np.geomspace(0.05, 30, 40), [np.inf]])
         field, clouds = gs.solve_moments(V, rho0, ts), gs.solve_particles(V, x, ts).points
-        laws = map(gs.Gaussian, field.mean, field.cov)
+        laws = map(gs.Gaussian, field.mean, field.cov, strict=True)
         curve = [
             gs.w2_squared(c, law, rtol=1e-8).value for c, law in zip(clouds, laws, strict=True)
         ]

@@ -33,7 +33,9 @@ def hard_problem(rng, dim, count):
 def curve(V, points, rho0, ts, distance):
     field = gs.solve_moments(V, rho0, ts, rtol=1e-9)
     clouds = np.asarray(gs.solve_particles(V, points, ts, rtol=1e-9).points)
-    return np.array(list(map(distance, clouds, np.asarray(field.mean), np.asarray(field.cov))))
+    return np.array(
+        list(map(distance, clouds, np.asarray(field.mean), np.asarray(field.cov), strict=True))
+    )
 
 
 def assert_is_the_top(found, V, points, rho0, scanned, distance):

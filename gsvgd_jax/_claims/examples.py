@@ -33,8 +33,8 @@ def no_global_constant(lab: Lab, paper: Paper) -> Finding:
 
     def hit(start: float) -> tuple[float, float]:
         """The sd at the time when (8.2) reaches `end`, and its derivative in the start."""
-        span = np.log([start, end])
-        time = integrate.quad(lambda s: np.exp(s) / _g(np.exp(s)), *span, epsabs=1e-12)[0]
+        low, high = np.log([start, end])
+        time = integrate.quad(lambda s: np.exp(s) / _g(np.exp(s)), low, high, epsabs=1e-12)[0]
         ts, step = np.linspace(0, time, TIMES), 1e-4 * start
         below, above = (
             bench.flow([0.0], [[(start + s) ** 2]], ts).cov[-1, 0, 0] ** 0.5 for s in (-step, step)
@@ -70,7 +70,7 @@ def _computed(V: AbstractPotential, points: Array) -> dict[str, Array]:
     def energy(point: Array) -> Array:
         # By quadrature on V itself, so that no closed form is compared with itself.
         values = jax.vmap(V.__call__)((point[0] + jnp.sqrt(point[1]) * nodes)[:, None])
-        return weights @ values / weights.sum() - jnp.log(point[1]) / 2
+        return jnp.dot(weights, values) / weights.sum() - jnp.log(point[1]) / 2
 
     def at(point: Array) -> dict[str, Array]:
         (mean, s), gradient = point, jax.grad(energy)(point)

@@ -135,7 +135,7 @@ def last_iterate(lab: Lab, paper: Paper) -> Finding:
             w2(x, bench.optimum) for x in bench.flow(*cloud_moments(cloud)).carry(cloud)[picked]
         ]
 
-    curves = [np.array([curve(size) for _ in range(count)]) for size in sizes]
+    curves = [np.array([curve(int(size)) for _ in range(count)]) for size in sizes]
     rates = paper.rate(sizes, bench.dim)
     scales = rates[:, None] + np.exp(-2 * c * ts)
 

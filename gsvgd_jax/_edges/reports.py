@@ -28,7 +28,7 @@ def _fit_json(found: Fit, summary: "pd.DataFrame") -> str:
         "summary": {name: row.to_dict() for name, row in summary.iterrows()},
     }
     if found.khat is not None:
-        record["khat"] = found.khat.item() if np.isfinite(found.khat) else None
+        record["khat"] = found.khat.item() if np.isfinite(found.khat.item()) else None
     return json.dumps(record)
 
 

@@ -74,9 +74,7 @@ class Fit(eqx.Module):
         return optional("numpyro").distributions.MultivariateNormal(mean, scale_tril=root)
 
     def to_arviz(self, key: PRNGKeyArray | None = None, draws: int = 1000, chains: int = 4) -> Any:
-        """ArviZ's `InferenceData`, whose posterior holds independent draws from `sample`."""
+        """A `DataTree` for ArviZ, whose posterior holds independent draws from `sample`."""
         arviz, shape = optional("arviz"), (as_count(chains, "chains"), as_count(draws, "draws"))
         leaves = named_leaves(jax.device_get(self.sample(key_or_default(key), chains * draws)))
-        return arviz.from_dict(
-            posterior={name: leaf.reshape(*shape, *leaf.shape[1:]) for name, leaf in leaves.items()}
-        )
+        return arviz.from_dict({"posterior": posterior.in_chains(leaves, shape)})

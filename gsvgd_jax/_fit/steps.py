@@ -48,7 +48,9 @@ def totals(*arrays: Array | np.ndarray, axis: int | None = None) -> tuple[Array,
     """
     axes = range(arrays[0].ndim) if axis is None else [axis]
     operands = tuple(array.astype(float) for array in arrays)
-    return lax.reduce(operands, (0.0,) * len(arrays), lambda a, b: tuple(map(lax.add, a, b)), axes)
+    return lax.reduce(
+        operands, (0.0,) * len(arrays), lambda a, b: tuple(map(lax.add, a, b, strict=True)), axes
+    )
 
 
 def halved(tangent: Tangent) -> Tangent:

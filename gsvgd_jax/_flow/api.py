@@ -62,7 +62,7 @@ class Flow(eqx.Module):
         """F(q_t) - F(q*) at each time, where V is the potential that this flow was solved for."""
         return _energies(V, self.mean, self.root) - fit(V).energy
 
-    def evaluate(self, ts: object, *, throw: bool = True) -> "Flow":
+    def evaluate(self, ts: object, *, throw: bool = True) -> Flow:
         """The same flow at other times, up to the last that was solved for. Needs `dense=True`."""
         if self.replay is None:
             raise InputError("Solve with dense=True to evaluate a flow at other times.")

@@ -1,7 +1,7 @@
 """Step-size control in the whitened norm, and the decision to stop."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import diffrax as dfx
 import equinox as eqx
@@ -19,7 +19,6 @@ from .._results import RESULTS, first_failure, require, succeeded
 from .solver import is_crawling
 from .system import States, System
 
-T = TypeVar("T")
 Scalar = Float[Array, ""]
 
 # Tsit5 is stable up to hλ = 3.5. Near that edge it stops damping, and the flow never settles.
@@ -30,7 +29,7 @@ def _norm(x: Array) -> Scalar:
     return jnp.sqrt(jnp.sum(x**2))
 
 
-def worst_of(figures: T) -> T:
+def worst_of[T](figures: T) -> T:
     """The largest of each figure over the members. XLA's own maximum may drop a NaN."""
     return jax.tree.map(lambda x: jnp.where(jnp.isnan(x), jnp.inf, x).max(), figures)
 
@@ -107,7 +106,7 @@ class WhitenedController(dfx.AbstractAdaptiveStepSizeController):
     def norm(self) -> Callable:  # pyright: ignore[reportIncompatibleMethodOverride]
         return _largest
 
-    def wrap(self, direction: Any) -> "WhitenedController":
+    def wrap(self, direction: Any) -> WhitenedController:
         return self
 
     def _survey(

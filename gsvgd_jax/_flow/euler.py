@@ -68,7 +68,7 @@ class FixedSteps(dfx.AbstractStepSizeController):
 
     goals: Goals
 
-    def wrap(self, direction: Any) -> "FixedSteps":
+    def wrap(self, direction: Any) -> FixedSteps:
         return self
 
     def _look(self, system: System, state: State) -> tuple[Standing, State]:

@@ -31,6 +31,6 @@ class Path(eqx.Module):
         t, step = self.locate(t)
         return StepPolynomial(self.ts[step], self.ts[step + 1], self.knots[step]).evaluate(t)
 
-    def members(self, which: Int[ArrayLike, ""]) -> "Path":
+    def members(self, which: Int[ArrayLike, ""]) -> Path:
         """The path of one of the members."""
         return Path(self.ts, self.knots[..., which], self.stiff, self.count, self.horizon)

@@ -95,7 +95,7 @@ class Resolvent(NamedTuple):
         moved = jnp.sum(self.N[None] * u.mT, axis=2, keepdims=True)
         return jnp.concatenate([X - self.tau * g * S - pull, moved], axis=2)
 
-    def first(self) -> "Resolvent":
+    def first(self) -> Resolvent:
         """That of the first τ alone."""
         return self._replace(tau=self.tau[:1], D=self.D[:1], M_inverse=self.M_inverse[:1])
 
@@ -113,7 +113,7 @@ class _Reweighted(NamedTuple):
 
         return between(self.E_inverse, self.inner.solve(between(self.E, whitened)))
 
-    def first(self) -> "_Reweighted":
+    def first(self) -> _Reweighted:
         return self._replace(inner=self.inner.first())
 
 
@@ -125,7 +125,7 @@ class _Dense(NamedTuple):
     def solve(self, whitened: Complex[Array, "k d d+1"]) -> Complex[Array, "k d d+1"]:
         return (self.inverses @ whitened.reshape(len(whitened), -1, 1)).reshape(whitened.shape)
 
-    def first(self) -> "_Dense":
+    def first(self) -> _Dense:
         return _Dense(self.inverses[:1])
 
 

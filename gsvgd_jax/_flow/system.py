@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import TypeVar
 
 import equinox as eqx
 import equinox.internal as eqxi
@@ -18,7 +17,6 @@ from .._potentials.base import AbstractPotential, Expectations, as_potential
 from .._potentials.estimators import AbstractEstimator, OnCloud
 from .._results import RESULTS, InputError, first_failure, raise_if_known, require
 
-T = TypeVar("T")
 States = Float[Array, "d d+1 *members"]
 
 
@@ -49,13 +47,13 @@ class System(eqx.Module):
     def velocity(self, state: State) -> State:
         return velocity(self.source, self.kernel, state)
 
-    def on(self, potential: AbstractPotential) -> "System":
+    def on(self, potential: AbstractPotential) -> System:
         return dataclasses.replace(self, potential=potential)
 
-    def at_level(self, level: Int[Array, ""]) -> "System":
+    def at_level(self, level: Int[Array, ""]) -> System:
         return self.on(self.potential.at_level(level))
 
-    def carrying(self, shapes: Float[Array, "K N d"], after_mean_field: bool) -> "System":
+    def carrying(self, shapes: Float[Array, "K N d"], after_mean_field: bool) -> System:
         """The system of K clouds, which may follow a mean field."""
         if self.estimator is None:
             return self
@@ -63,15 +61,15 @@ class System(eqx.Module):
         shapes = jnp.concatenate([shapes[:1], shapes]) if after_mean_field else shapes
         return dataclasses.replace(self, shapes=jnp.moveaxis(shapes, 0, -1), exact=exact)
 
-    def _with_members(self, own: tuple) -> "System":
+    def _with_members(self, own: tuple) -> System:
         return dataclasses.replace(self, shapes=own[0], exact=own[1])
 
-    def with_first_repeated(self) -> "System":
+    def with_first_repeated(self) -> System:
         """The system with one more member, last, which is driven as the first is."""
         own = self.shapes, self.exact
         return self._with_members(jax.tree.map(lambda x: jnp.append(x, x[..., :1], -1), own))
 
-    def over_members(self, function: Callable[..., T], states: States, *more: object) -> T:
+    def over_members[T](self, function: Callable[..., T], states: States, *more: object) -> T:
         """`function(system, state, *more)` for each member, if `states` has an axis of them."""
         if states.ndim == 2:
             return function(self, states, *more)

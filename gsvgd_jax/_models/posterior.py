@@ -1,5 +1,6 @@
 """Draws, summaries and diagnostics of N(mean, root rootᵀ), in a model's own parameters."""
 
+import warnings
 from typing import TYPE_CHECKING
 
 import equinox as eqx
@@ -58,6 +59,14 @@ def summarise(
     return pd.DataFrame(dict(zip(headings, columns, strict=True)), index=pd.Index(names))
 
 
+def in_chains(draws: dict[str, Array], shape: tuple[int, int]) -> dict[str, Array]:
+    """Draws as (chain, draw, ...), under names that a `DataTree` takes: it reads "/" as a path."""
+    renamed = {name.replace("/", "."): x.reshape(*shape, *x.shape[1:]) for name, x in draws.items()}
+    if len(renamed) < len(draws):
+        raise InputError(f'ArviZ needs "." for "/", and two of {list(draws)} then have one name.')
+    return renamed
+
+
 @eqx.filter_jit
 def _log_weights(
     potential: AbstractPotential, mean: Mean, root: Root, key: PRNGKeyArray
@@ -71,7 +80,8 @@ def pareto_khat(
     potential: AbstractPotential, mean: Mean, root: Root, key: PRNGKeyArray
 ) -> Float[Array, ""]:
     """The Pareto shape of the weights target / Gaussian; -inf if the target is that Gaussian."""
-    psislw = optional("arviz").psislw
+    optional("arviz")
+    from arviz_stats.base import array_stats  # pyright: ignore[reportPrivateImportUsage]
 
     def shape(log_weights: np.ndarray, magnitude: np.ndarray) -> np.ndarray:
         weights = np.array(log_weights)
@@ -80,8 +90,10 @@ def pareto_khat(
         # Equal weights have no tail, and a Pareto law fitted to their rounding would mean nothing.
         if np.ptp(weights) < 1e-6 + 1e-13 * float(magnitude):
             return np.array(-np.inf)
-        with np.errstate(over="ignore"):
-            return np.asarray(psislw(weights)[1], float)
+        # ArviZ takes the negated logs, and no infinite one. A tail that it cannot fit is NaN.
+        with warnings.catch_warnings(action="ignore"):
+            khat = array_stats.psislw(np.minimum(weights.max() - weights, 700))[1]
+        return np.asarray(np.inf if np.isnan(khat) else khat, float)
 
     found = _log_weights(*frozen((potential, mean, root)), key)
     scalar = jax.ShapeDtypeStruct((), jnp.float64)

@@ -141,7 +141,7 @@ def from_numpyro(
     if all(isinstance(part, Hashable) for part in (model, *call.rest)):
         try:
             return _potential(call, rtol)
-        except (jax.errors.JAXTypeError, jax.errors.JAXIndexError):
+        except jax.errors.JAXTypeError, jax.errors.JAXIndexError:
             pass
     # The model reads the values of its data, as in len(np.unique(group)), so they stay constants.
     return _potential(_bind(functools.partial(model, *args, **kwargs), (), {}), rtol)

@@ -87,7 +87,7 @@ class AbstractPotential(eqx.Module):
         """The quadrature error, in each dimension, that `fit` settles for on the finest rule."""
         return self.tolerance
 
-    def at_level(self, level: Int[Array, ""]) -> "AbstractPotential":
+    def at_level(self, level: Int[Array, ""]) -> AbstractPotential:
         """This potential, ready for a solver's many calls: one fixed rule, and no set-up left."""
         return self
 
@@ -95,24 +95,24 @@ class AbstractPotential(eqx.Module):
         """Whether the parameters make sense. Traced ones have not been checked yet."""
         return check_finite(self)
 
-    def __add__(self, other: object) -> "AbstractPotential":
+    def __add__(self, other: object) -> AbstractPotential:
         from .sums import add
 
         # The built-in `sum` starts from 0.
         return self if isinstance(other, int) and other == 0 else add(self, as_potential(other))
 
-    def __radd__(self, other: object) -> "AbstractPotential":
+    def __radd__(self, other: object) -> AbstractPotential:
         return self + other
 
-    def __mul__(self, factor: object) -> "AbstractPotential":
+    def __mul__(self, factor: object) -> AbstractPotential:
         from .sums import scale
 
         return scale(self, factor)
 
-    def __rmul__(self, factor: object) -> "AbstractPotential":
+    def __rmul__(self, factor: object) -> AbstractPotential:
         return self * factor
 
-    def __truediv__(self, divisor: object) -> "AbstractPotential":
+    def __truediv__(self, divisor: object) -> AbstractPotential:
         return self * (1 / as_array(divisor, "divisor"))
 
 

@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Callable
-from typing import ClassVar, TypeVar
+from typing import ClassVar
 
 import equinox as eqx
 import jax
@@ -13,11 +13,10 @@ from .._control import select
 from .._linalg import Matrix, inverse, matmul, symmetrise
 from .base import AbstractPotential, Expectations
 
-T = TypeVar("T")
 Points = Float[Array, "N d"]
 
 
-def _at_each(function: Callable[[Array], T], points: Points, together: int) -> T:
+def _at_each[T](function: Callable[[Array], T], points: Points, together: int) -> T:
     """A few points at a time, since each may need as much memory as a GLM's rows."""
     if len(points) <= together:
         return jax.vmap(function)(points)

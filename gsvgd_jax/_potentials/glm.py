@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import equinox as eqx
 import jax
@@ -26,8 +26,6 @@ from .quadrature import as_scalar_function
 from .rules import LOOSEST, default_tolerance, ladder
 from .smoothing import Rows
 
-T = TypeVar("T")
-
 PRIOR_SCALE = 5.0
 # Larger tables go a block of rows at a time, so that no temporary is as large as the data.
 _WHOLE_ENTRIES, _BLOCK_ENTRIES = 2**21, 2**18
@@ -41,7 +39,7 @@ class _Table(NamedTuple):
     trials: Rows | None
 
 
-def _sum_blocks(part: Callable[[_Table], T], table: _Table) -> T:
+def _sum_blocks[T](part: Callable[[_Table], T], table: _Table) -> T:
     """`part(table)`, for a `part` that is a weighted sum over rows."""
     rows, dim = table.features.shape
     size = max(_BLOCK_ENTRIES // dim, 256)

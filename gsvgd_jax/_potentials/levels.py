@@ -5,7 +5,7 @@ a finer one if that proves too coarse.
 """
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -15,7 +15,6 @@ from jaxtyping import Array, Float, Int
 
 from .base import AbstractPotential, Expectations
 
-T = TypeVar("T")
 Level = Int[Array, ""]
 
 # Where a kink slows convergence, a rule's error is as large as its gap to the rule before.
@@ -45,7 +44,7 @@ def quadrature_error(
     return _SAFETY * gap / jnp.maximum(size(fine.gradient, fine.hessian), 1) + 1e-13
 
 
-def refine(
+def refine[T](
     potential: AbstractPotential,
     attempt: Callable[[Level, Any], tuple[T, Float[Array, ""]]],
     tolerance: float | Float[Array, ""],

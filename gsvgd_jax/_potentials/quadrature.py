@@ -1,7 +1,6 @@
 """Sums of a user's function over one level of a ladder of rules."""
 
 from collections.abc import Callable
-from typing import TypeVar
 
 import equinox as eqx
 import jax
@@ -14,8 +13,6 @@ from .._control import scan_prefix, with_derivative
 from .._inputs import as_tree
 from .._results import InputError
 from .rules import Ladder, ladder
-
-T = TypeVar("T")
 
 
 def as_scalar_function(fn: object, name: str, *sizes: int | tuple[()]) -> Callable:
@@ -34,7 +31,7 @@ def as_scalar_function(fn: object, name: str, *sizes: int | tuple[()]) -> Callab
     return as_tree(fn)
 
 
-def sum_over_rule(
+def sum_over_rule[T](
     terms: Callable[..., T],
     dim: int,
     level: Int[Array, ""],

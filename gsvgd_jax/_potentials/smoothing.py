@@ -44,7 +44,7 @@ def sum_nodes(
         terms: Callable = functools.partial(term, node)
         for _ in range(order - 2):
             terms = extend(terms)
-        return tuple(map(jnp.add, sums, terms(mean)))
+        return tuple(map(jnp.add, sums, terms(mean), strict=True))
 
     return lax.fori_loop(first, last, add, (jnp.zeros_like(mean),) * (order + 1))
 
@@ -68,7 +68,7 @@ def by_width(
     tier = eqxi.unvmap_max(sum((widest > limit).astype(int) for limit in _VARIANCES))
 
     def narrow() -> tuple[Rows, ...]:
-        starts, sd = jnp.asarray(np.cumsum([0, *_ORDERS])), jnp.sqrt(variance)
+        starts, sd = jnp.asarray(np.cumsum(np.append(0, _ORDERS))), jnp.sqrt(variance)
 
         def term(node: Int[Array, ""], mean: Rows) -> Triple:
             z, weight = jnp.asarray(_hermite_rules())[node]

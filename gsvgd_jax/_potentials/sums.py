@@ -1,7 +1,6 @@
 """Sums and multiples of potentials. Each term keeps its own way to its moments."""
 
 from collections.abc import Callable
-from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -12,8 +11,6 @@ from .._results import RESULTS, InputError, first_failure, raise_if_known, requi
 from .base import AbstractPotential, Expectations
 from .layout import AbstractLayout
 
-T = TypeVar("T")
-
 
 class Sum(AbstractPotential):
     """Σₖ scales[k] terms[k]."""
@@ -21,7 +18,7 @@ class Sum(AbstractPotential):
     terms: tuple[AbstractPotential, ...]
     scales: tuple[Float[Array, ""], ...]
 
-    def _total(self, part: Callable[[AbstractPotential], T]) -> T:
+    def _total[T](self, part: Callable[[AbstractPotential], T]) -> T:
         def combine(*leaves: Array) -> Array:
             first, *rest = (c * leaf for c, leaf in zip(self.scales, leaves, strict=True))
             return sum(rest, start=first)

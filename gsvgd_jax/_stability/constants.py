@@ -141,4 +141,6 @@ class Constants(eqx.Module):
         kinds = self.kinds
         rows = [(name, self.text(name), kinds[name], FIGURES[name][0]) for name in FIGURES]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+        return "\n".join(
+            "  ".join(map(str.ljust, row, widths, strict=True)).rstrip() for row in rows
+        )

@@ -1,7 +1,7 @@
 """Batched multi-start ascent, and the crossing of a level along a ray."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +12,6 @@ from jaxtyping import Array, Float
 from .._control import frozen
 from .landscape import Scalar
 
-T = TypeVar("T")
 Parameters = Float[Array, " p"]
 
 

@@ -6,7 +6,6 @@ state and every derivative of it.
 """
 
 from collections.abc import Callable
-from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -20,7 +19,6 @@ from .._linalg import inverse, spd_root
 from .._operators import Flat, to_flat
 from .landscape import Landscape, Scalar
 
-T = TypeVar("T")
 Tangents = Float[Array, "k d d+1"]
 
 _GAMMA = 0.435866521508459
@@ -78,7 +76,7 @@ def _step(land: Landscape, h: Scalar, state: State) -> Float[Array, "2 d d+1"]:
     return jnp.matmul(_RESULT, stages).reshape(2, *state.shape)
 
 
-def integrate(
+def integrate[T](
     land: Landscape,
     start: tuple[State, Tangents],
     until: Scalar,

@@ -79,9 +79,6 @@ def _draw(
 
     # Few enough at once to stay in cache, however large N is.
     together = 1 << ((2**14 if on_cpu() else 2**24) // count).bit_length()
-    if on_cpu() and rho0.dim > 1:
-        # A batch of factorisations could stall: see `Plan.needs_spare_core`.
-        together = 1
     return jax.lax.map(one, indices, batch_size=min(len(indices), together))
 
 

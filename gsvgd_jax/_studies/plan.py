@@ -67,17 +67,6 @@ class Plan(NamedTuple):
     def most_steps(self) -> int:
         return (8 if self.system.step_size is None else 128) * PATH_STEPS
 
-    @property
-    def needs_spare_core(self) -> bool:
-        """Whether blocks on every core could wait on each other for ever.
-
-        Before 0.11.2, jaxlib hands a large batch of factorisations to its own threads, and waits.
-        """
-        dim, estimator = self.rho0.dim, self.system.estimator
-        order = dim if estimator is None or estimator.symmetric else dim * (dim + 1)
-        large = dim > 1 and max(48, 2 * (self.batch_size or 0)) * order**3 > 15_000
-        return large and on_cpu() and jax.__version_info__ < (0, 11, 2)
-
     def _footprint(self, count: int) -> int:
         """About the bytes that a replicate needs: its path, its five stages, and its transport."""
         dim = self.rho0.dim

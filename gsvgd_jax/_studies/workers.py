@@ -1,10 +1,8 @@
 """Blocks of replicates on this process's devices and cores."""
 
-import contextlib
 import functools
 import importlib
 import itertools
-import threading
 from collections.abc import Generator, Iterable
 from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
 from typing import NamedTuple
@@ -15,7 +13,7 @@ import numpy as np
 import threadpoolctl
 
 from .blocks import run_block
-from .plan import Plan, cores, workers_per_device
+from .plan import Plan, workers_per_device
 from .table import Results
 
 _PATIENCE = 0.5
@@ -43,8 +41,6 @@ def compute(plans: list[Plan], tasks: Iterable[Task]) -> Generator[list[Results]
     Each device takes whole blocks. Their costs differ, and a sharded call waits for its slowest.
     """
     x64, devices = jax.config.read("jax_enable_x64"), jax.local_devices()
-    spare = any(plan.needs_spare_core for plan in plans)
-    gate = threading.Semaphore(max(cores() - 1, 1)) if spare else contextlib.nullcontext()
 
     @functools.cache
     def placed(part: int, device: int) -> Plan:
@@ -53,7 +49,7 @@ def compute(plans: list[Plan], tasks: Iterable[Task]) -> Generator[list[Results]
 
     def run(task: Task, device: int) -> Results:
         # A caller's `jax.enable_x64` block holds only in the caller's own thread.
-        with gate, jax.enable_x64(x64):
+        with jax.enable_x64(x64):
             found = run_block(placed(task.part, device), *task[1:])
         return Results(task.part, task.size, task.indices[task.wanted], *found)
 

@@ -22,7 +22,7 @@ class Memory(NamedTuple):
     efforts: Float[Array, " solves"]
 
     @classmethod
-    def empty(cls, shape: Points) -> "Memory":
+    def empty(cls, shape: Points) -> Memory:
         count, dim = shape.shape
         sizes = ((2, dim, dim), (count,), ())
         return cls(jnp.zeros((), int), *(jnp.zeros((_REMEMBERED, *size)) for size in sizes))

@@ -10,7 +10,6 @@ from jax import lax
 from jax.scipy.linalg import cho_solve
 from jaxtyping import Array, Bool, Float, Int
 
-from .._compile import on_cpu
 from .problem import PerSite
 from .sites import Sites
 
@@ -87,9 +86,7 @@ def _preconditioner(
     local = jnp.zeros((count, size)).at[i, j % size].add(-inside).reshape(number, size, size)
     diagonal = (faces.degrees(count) + ground).reshape(number, size, 1)
     local = local + local.mT + diagonal * jnp.eye(size)[None]
-    # In a study on every core of a CPU, jaxlib can stall on a batch of factorisations.
-    together = None if on_cpu() else number
-    local = lax.map(lambda a: cho_solve(_cholesky(a), jnp.eye(size)), local, batch_size=together)
+    local = jax.vmap(lambda a: cho_solve(_cholesky(a), jnp.eye(size)))(local)
     runs = Faces(i // size, j // size, conductance - inside)
     weak = 1e-12 + (ground * live).reshape(number, size).sum(axis=1)
     coarse = _preconditioner(runs, weak, jnp.ones(number, bool), _BLOCK)

@@ -43,7 +43,7 @@ class _Estimate(NamedTuple):
     def error(self) -> Scalar:
         return jnp.hypot(self.margin, self.bias)
 
-    def pooled(self, earlier: "_Estimate") -> "_Estimate":
+    def pooled(self, earlier: _Estimate) -> _Estimate:
         """Both estimates together, if that is clearly better than this one alone."""
         old = 1 / (1 + (earlier.error / self.error) ** 2)
         both = jax.tree.map(lambda a, b: (1 - old) * a + old * b, self, earlier)

@@ -9,7 +9,6 @@ Scores are in 32 bits wherever the tolerance allows, which is several times fast
 
 from collections.abc import Callable
 from functools import reduce
-from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -22,7 +21,6 @@ from .._linalg import sum_rows
 from .lattice import across, points_of
 from .problem import ABSENT, PerSite, Points, Scalar
 
-T = TypeVar("T")
 Samples = Float[Array, "d m"]
 PerSample = Float[Array, " m"]
 Owners = Int[Array, " m"]
@@ -83,7 +81,7 @@ def _row(x: Array, index: Int[Array, ""]) -> Array:
     return lax.dynamic_slice_in_dim(x, index, 1, allow_negative_indices=False)
 
 
-def in_precision(double: Bool[Array, ""], search: Callable[..., T], *arrays: Array) -> T:
+def in_precision[T](double: Bool[Array, ""], search: Callable[..., T], *arrays: Array) -> T:
     """`search(*arrays)` in float64 or in float32, with its floats returned in float64."""
 
     def run(dtype: str) -> T:
