@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.scipy.special import ndtri
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from .._control import frozen
+from .._control import frozen, staged
 from .._gaussian import Gaussian
 from .._inputs import as_array, as_tree, check_finite
 from .._results import InputError, raise_if_known
@@ -29,8 +29,11 @@ class IIDDesign(AbstractDesign):
         if rho.dim > 1:
             return rho.sample(key, n)
         # Normalised partial sums of exponentials are sorted uniforms, and XLA sorts slowly.
-        sums = jnp.cumsum(-jnp.log(jax.random.uniform(key, (n + 1,), minval=1e-300)))
-        return rho.from_standard(ndtri(sums[:-1] / sums[-1])[:, None])
+        sums = jnp.cumsum(
+            staged(lambda: -jnp.log(jax.random.uniform(key, (n + 1,), minval=1e-300)))
+        )
+        levels = sums[:-1] / sums[-1]
+        return rho.from_standard(staged(lambda: ndtri(levels))[:, None])
 
 
 class AntitheticDesign(AbstractDesign):

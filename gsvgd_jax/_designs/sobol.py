@@ -6,6 +6,7 @@ import numpy as np
 from jax.scipy.special import ndtri
 from jaxtyping import PRNGKeyArray
 
+from .._control import staged
 from .._gaussian import Gaussian
 from .base import AbstractDesign, Points
 
@@ -33,4 +34,5 @@ class SobolDesign(AbstractDesign):
             # Each digit flips itself, and a random set of the digits after it.
             column = (noise[k] | np.uint32(2**31)) >> k
             scrambled = scrambled ^ ((digits >> (depth - 1 - k)) & 1) * column
-        return rho.from_standard(ndtri((scrambled.astype(float) + 0.5) / 2**32))
+        levels = (scrambled.astype(float) + 0.5) / 2**32
+        return rho.from_standard(staged(lambda: ndtri(levels)))
