@@ -35,6 +35,23 @@ def test_two_clouds_match_the_network_simplex(n, m, weighted):
         np.testing.assert_allclose(found.plan.sum(axis=1), a / a.sum(), atol=1e-12)
 
 
+@pytest.mark.parametrize(("n", "m", "dim"), [(120, 80, 10), slow(300, 200, 3)])
+def test_sinkhorn_converges_on_skewed_weights_heavy_tails_and_clusters(n, m, dim):
+    rng = np.random.default_rng(dim)
+    centres = 10 * rng.normal(size=(4, dim))
+    kinds = (
+        lambda k: rng.normal(size=(k, dim)),
+        lambda k: rng.standard_t(1.5, (k, dim)),
+        lambda k: centres[rng.integers(0, 4, k)] + 0.01 * rng.normal(size=(k, dim)),
+    )
+    for draw in kinds:
+        for skew in (0, 1, 8):
+            x, y, a = draw(n), draw(m), rng.exponential(size=n) ** skew
+            found = gs.cloud_w2_squared(x, y, weights=a)
+            truth = ot.emd2(a / a.sum(), [], ot.dist(x, y))
+            assert abs(found.value - truth) <= found.error <= 1.01e-3 * truth
+
+
 def test_a_cloud_is_at_no_distance_from_its_repeats():
     x = np.random.default_rng(0).normal(size=(15, 2))
     found = gs.cloud_w2_squared(np.tile(x, (2, 1)), x)

@@ -1,6 +1,7 @@
 """Everything that calls ott-jax. It is imported on first use, as it loads slower than JAX."""
 
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,10 +12,12 @@ from .problem import PerSite, Scalar
 from .sites import Sites
 
 Plan = Float[Array, "N M"]
+Duals = tuple[Float[Array, " N"], Float[Array, " M"]]
 
 _BATCH = 256
 _SWEEPS = 100
 _MAX_ROUNDS = 2000
+_OVERSHOOT, _LARGEST_LOG = 0.9, 200.0
 
 
 def ott_potentials(sites: Sites, guess: PerSite, key: PRNGKeyArray) -> PerSite:
@@ -63,22 +66,40 @@ def _feasible(plan: Plan, a: PerSite, b: PerSite) -> Plan:
     return plan + jnp.outer(rows, columns) / (rows.sum() + 1e-300)
 
 
+def _relaxed(old: PerSite, best: PerSite) -> PerSite:
+    """A log scaling moved past its best value, but never so far that the dual objective falls.
+
+    The objective is x - eˣ at a distance x above the best. ott's fixed momentum can diverge.
+    """
+    change = best - old
+    beyond = _OVERSHOOT * jnp.where(change > 0, jnp.log1p(abs(change)), change)
+    return jnp.clip(best + beyond, -_LARGEST_LOG, _LARGEST_LOG)
+
+
+def _sinkhorn(geom: Any, logs: Duals, duals: Duals) -> Duals:
+    """Better potentials for the marginals with these `logs`.
+
+    One sweep on the potentials brings the plan into range, and the rest only scale it.
+    """
+    f = geom.update_potential(*duals, logs[0], axis=1)
+    g = geom.update_potential(f, duals[1], logs[1], axis=0)
+    plan = geom.transport_from_potentials(f, g)
+
+    def sweep(_: int, scalings: Duals) -> Duals:
+        u = _relaxed(scalings[0], logs[0] - jnp.log(plan @ jnp.exp(scalings[1]) + 1e-300))
+        return u, _relaxed(scalings[1], logs[1] - jnp.log(jnp.exp(u) @ plan + 1e-300))
+
+    u, v = lax.fori_loop(0, _SWEEPS, sweep, (0 * f, 0 * g))
+    return f + geom.epsilon * u, g + geom.epsilon * v
+
+
 def ott_plan(
     cost: Plan, a: PerSite, b: PerSite, rtol: Scalar, atol: Scalar
 ) -> tuple[Plan, Scalar, PerSite, PerSite]:
     """A feasible plan, how far its cost may be above the least, and the potentials that show it."""
     from ott.geometry import geometry
-    from ott.problems.linear import linear_problem
-    from ott.solvers.linear import acceleration, sinkhorn
 
-    solver = sinkhorn.Sinkhorn(
-        min_iterations=_SWEEPS,
-        max_iterations=_SWEEPS,
-        inner_iterations=_SWEEPS,
-        momentum=acceleration.Momentum(value=1.9),
-    )
-    # ott takes the logarithms of the weights.
-    marginals = jnp.maximum(a, 1e-300), jnp.maximum(b, 1e-300)
+    logs = jnp.log(jnp.maximum(a, 1e-30)), jnp.log(jnp.maximum(b, 1e-30))
 
     def unfinished(carry: tuple) -> Array:
         plan, gap, *_, rounds = carry
@@ -87,15 +108,16 @@ def ott_plan(
     def improve(carry: tuple) -> tuple:
         *_, duals, epsilon, rounds = carry
         geom = geometry.Geometry(cost_matrix=cost, epsilon=epsilon)
-        found = solver(linear_problem.LinearProblem(geom, *marginals), init=duals)
-        rough, plan = found.matrix, _feasible(found.matrix, a, b)
-        f = jnp.min(cost - found.g[None, :], axis=1)
+        duals = _sinkhorn(geom, logs, duals)
+        rough = geom.transport_from_potentials(*duals)
+        plan = _feasible(rough, a, b)
+        f = jnp.min(cost - duals[1][None, :], axis=1)
         g = jnp.min(cost - f[:, None], axis=0)
         slack = cost - f[:, None] - g[None, :]
         gap = jnp.sum(plan * slack)
         # ε falls only while its blur, and not the marginals' error, is most of the gap.
         epsilon = jnp.where(jnp.sum(rough * slack) > gap / 2, epsilon / 2, epsilon)
-        return plan, gap, f, g, (found.f, found.g), epsilon, rounds + 1
+        return plan, gap, f, g, duals, epsilon, rounds + 1
 
     blank = 0 * a, 0 * b
     start = 0 * cost, jnp.array(jnp.inf), *blank, blank, a @ cost @ b / 8 + 1e-300, jnp.array(0)
