@@ -31,6 +31,8 @@ from .search import (
 from .sites import Sites
 
 _RAYS_PER_SITE, _BATCH = 16, 2048
+# Rows whose length is a power of two would all compete for the same few lines of a CPU's cache.
+_SKEW = 32
 _GROUPS = 8
 
 
@@ -134,7 +136,7 @@ def estimate_faces(
     count = len(psi)
     # A small cloud gets up to twice its share, since its Hessian's errors average out less.
     batches = -(-_RAYS_PER_SITE * count // _BATCH)
-    size = min(_BATCH, -(-2 * _RAYS_PER_SITE * count // (batches * 512)) * 512)
+    size = min(_BATCH, -(-2 * _RAYS_PER_SITE * count // (batches * 512)) * 512) + _SKEW
     lanes = lanes_for(batches, 16 * size * count)
     size, batches = lanes * size, -(-batches // lanes)
 
