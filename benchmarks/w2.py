@@ -138,7 +138,7 @@ def main(cases):
     for dim, count in cases:
         clouds = list(problems(dim, count))
         certified = loosest = ours(clouds, 1e-3)
-        for rtol in (2e-3, 3e-3, 4e-3, 5e-3, 7e-3, 1e-2, 2e-2) if count <= 1024 else (3e-3,):
+        for rtol in (2e-3, 3e-3, 4e-3, 5e-3, 7e-3, 1e-2, 2e-2):
             if (found := ours(clouds, rtol)).error > GOAL:
                 break
             loosest = min(loosest, found, key=lambda entry: entry.seconds)

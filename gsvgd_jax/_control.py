@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
+from typing import Any
 
 import equinox as eqx
 import equinox.internal as eqxi
@@ -14,6 +15,9 @@ from jax.experimental.buffer_callback import buffer_callback
 from jaxtyping import Array, Bool, Float, Int
 
 from ._compile import on_cpu
+
+# For `.at[]`, whose checks of each index can cost more than the access.
+IN_BOUNDS: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
 
 
 def if_any[T](needed: Bool[Array, ""], compute: Callable[[], T], otherwise: Callable[[], T]) -> T:
@@ -37,7 +41,8 @@ def staged[T](compute: Callable[[], T]) -> T:
 def accumulate[T](add: Callable[[Array, T], T], count: Int[Array, ""], zero: T, lanes: int) -> T:
     """The total of `add(index, total)` over `count` indices, of which `lanes` run side by side.
 
-    The last lanes may run past `count`, and must add nothing there.
+    The last lanes may run past `count`, and must add nothing there. Whole numbers are running
+    maxima.
     """
     if lanes == 1:
         return lax.fori_loop(0, count, add, zero)
@@ -47,7 +52,7 @@ def accumulate[T](add: Callable[[Array, T], T], count: Int[Array, ""], zero: T, 
 
     zeros = jax.tree.map(lambda x: jnp.broadcast_to(x, (lanes, *x.shape)), zero)
     totals = lax.fori_loop(0, -(-count // lanes), step, zeros)
-    return jax.tree.map(lambda x: x.sum(axis=0), totals)
+    return jax.tree.map(lambda x: x.sum(axis=0) if x.dtype.kind == "f" else x.max(axis=0), totals)
 
 
 def on_host[T](function: Callable[[np.ndarray], T], like: T, x: Array) -> T:

@@ -1,16 +1,19 @@
 """The parts of the W₂² engines whose faults a fallback would hide."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from helpers import product_grid, slow
 from scipy.spatial import Delaunay
+from scipy.stats import norm
 
 import gsvgd_jax as gs
+from gsvgd_jax._wasserstein.cones import estimate_faces
 from gsvgd_jax._wasserstein.flips import Mesh, link, mend
 from gsvgd_jax._wasserstein.lattice import lattice
 from gsvgd_jax._wasserstein.line import sorting_order
-from gsvgd_jax._wasserstein.search import locate
+from gsvgd_jax._wasserstein.search import largest
 from gsvgd_jax._wasserstein.sites import prepare
 from gsvgd_jax._wasserstein.sweep import sweep
 
@@ -59,10 +62,55 @@ def test_the_sort_is_exact_on_near_ties(spread):
 def test_each_backends_search_is_numpys_argmax(backend, dim, monkeypatch):
     monkeypatch.setattr(jax, "default_backend", lambda: backend)
     rng = np.random.default_rng(0)
-    y, psi, z = rng.normal(size=(70, dim)), rng.normal(size=70), rng.normal(size=(dim, 512))
-    y, psi = y - y.mean(axis=0), psi - psi.mean()
-    found = jax.jit(lambda *problem: locate(*problem))(y, psi, z)
-    np.testing.assert_array_equal(found, np.argmax(y @ z - psi[:, None], axis=0))
+    y, psi, z = rng.normal(size=(70, dim)), rng.uniform(1, 2, 70), rng.normal(size=(dim, 5, 24))
+    floor, tilt = -rng.uniform(size=(5, 24)), rng.uniform(1, 2, (1, 1, 24))
+    found = jax.jit(lambda *a: largest(*a, lambda _, psi: tilt / psi[:, None]))(y, psi, z, floor)
+    scores = (np.tensordot(y, z, 1) - floor) * tilt / psi[:, None, None]
+    np.testing.assert_allclose(found[0], scores.max(axis=0), rtol=1e-12)
+    np.testing.assert_array_equal(found[1], scores.argmax(axis=0))
+
+
+def test_rays_measure_the_faces_of_boxes():
+    """A grid's cells are boxes, and a face's Gaussian area is a density times the sides' masses."""
+    counts, spacings = np.array([6, 5, 5]), np.array([0.3, 0.25, 0.4])
+    index = np.indices(counts).reshape(3, -1).T
+    y = (index - (counts - 1) / 2) * spacings
+    edges = [norm.ppf(np.arange(1, n) / n) for n in counts]
+    psi = sum(np.append(0, np.cumsum(e * spacings[k]))[index[:, k]] for k, e in enumerate(edges))
+    sites = jax.jit(prepare)(y, None, 1e-9)[0]._replace(y=jnp.array(y))
+
+    @jax.jit
+    def measure(seed):
+        heights = jnp.array(psi - psi.mean())
+        found = sweep(sites, heights, sites.spreads, lattice(np.array(3), seed), np.False_, 1)
+        masses = found.masses.mean(axis=0)
+        centres = found.moments / masses[:, None]
+        return found.picks, estimate_faces(sites, heights, masses, centres, found.picks, np.False_)
+
+    total, passes = np.zeros((len(y), len(y))), 40
+    for seed in np.random.default_rng(0).integers(2**32, size=(passes, 3), dtype=np.uint32):
+        (z, parts), ((i, j, conductance), _) = jax.tree.map(np.asarray, measure(seed))
+        scores = np.tensordot(y, z, 1) - psi[:, None, None]
+        assert np.all((scores.max(axis=0) - np.diagonal(scores, 0, 0, 2))[parts > 0] < 1e-5)
+        np.add.at(total, (np.minimum(i, j), np.maximum(i, j)), conductance / passes)
+
+    steps = index[None] - index[:, None]
+    for k, count in enumerate(counts):
+        for place, edge in enumerate(edges[k]):
+            faces = np.all(steps == np.eye(3)[k], axis=2) & (index[:, k] == place)[:, None]
+            area = norm.pdf(edge) * count / len(y)
+            assert total[faces].mean() == pytest.approx(area / spacings[k], rel=0.08)
+    assert total[abs(steps).sum(axis=2) != 1].sum() < 1e-3 * total.sum()
+
+
+@pytest.mark.parametrize(("index", "labelled"), [(5, True), (448 * 510, True), (448 * 512, False)])
+def test_a_label_gives_its_point_back(index, labelled):
+    rule = lattice(np.array(448 * 600), np.arange(2, dtype=np.uint32))
+    sides, squares = rule.chunk(np.array(index))[0], rule.labels(np.array(index))
+    assert np.all((squares != 0) == labelled)
+    if labelled:
+        points = rule.points(squares + np.uint32(16 * 3 + 11))
+        np.testing.assert_allclose(points, [sides[0, 3], sides[1, 11]], atol=1e-6)
 
 
 @pytest.mark.parametrize("dim", [3, slow(14)])
@@ -75,7 +123,8 @@ def test_an_accelerators_pass_is_the_cpus_though_its_last_lanes_are_spare(dim, m
         monkeypatch.setattr(jax, "default_backend", lambda: backend)
         return jax.jit(lambda s: sweep(s, s.start, s.spreads, rule, np.True_, lanes))(sites)
 
-    for ours, theirs in zip(one_pass("gpu", 3), one_pass("cpu", 1), strict=True):
+    passes = (jax.tree.leaves(found) for found in (one_pass("gpu", 3), one_pass("cpu", 1)))
+    for ours, theirs in zip(*passes, strict=True):
         np.testing.assert_allclose(ours, theirs, rtol=0, atol=1e-6)
 
 

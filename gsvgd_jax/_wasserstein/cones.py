@@ -6,118 +6,145 @@ so a weight of (d - k) τ⁻ᵏ φ(x) / φ(z), over the height, gives the faces'
 bias, for any k < d. It needs no bandwidth, so it serves slabs and clusters as well as round cells.
 """
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from .._compile import on_cpu
-from .._control import if_any, staged
+from .._control import IN_BOUNDS, if_any, staged
 from .._linalg import sum_rows
 from .laplacian import Faces
-from .lattice import Seed, random_points
+from .picks import Picks
 from .problem import PerSite, Points, Scalar
-from .search import (
-    Owners,
-    PerSample,
-    Samples,
-    in_precision,
-    lanes_for,
-    largest,
-    locate,
-    project,
-    smallest_in_rows,
-)
+from .search import in_precision, lanes_for, largest, project, smallest_in_rows
 from .sites import Sites
 
-_RAYS_PER_SITE, _BATCH = 16, 2048
-# Rows whose length is a power of two would all compete for the same few lines of a CPU's cache.
-_SKEW = 32
-_GROUPS = 8
+PerRay = Float[Array, "slots n"]
+Owners = Int[Array, "slots n"]
+
+# So many cells' rays fit a CPU's cache.
+_CELLS = 128
 
 
-def _columns(table: Float[Array, "N k"], rows: Owners) -> Float[Array, "k m"]:
-    """table[rows].T, entry by entry: XLA would gather rows, and transpose them for each use."""
+def _lookup(table: Array, places: Int[Array, "..."]) -> Array:
+    return table.at[places].get(**IN_BOUNDS)
+
+
+def _columns(table: Float[Array, "N k"], rows: Owners) -> Float[Array, "k slots n"]:
+    """The columns of table[rows], entry by entry: XLA would transpose whole rows for each use."""
     width = table.shape[1]
-    places = width * rows[None, :] + jnp.arange(width, dtype=rows.dtype)[:, None]
-    return table.ravel().at[places].get(mode="promise_in_bounds", wrap_negative_indices=False)
+    places = width * rows[None] + jnp.arange(width, dtype=rows.dtype)[:, None, None]
+    return _lookup(table.ravel(), places)
 
 
 def _exits(
-    y: Points, psi: PerSite, centres: Points, divided: Float[Array, " d"], z: Samples
-) -> tuple[Owners, Owners, PerSample, PerSample]:
-    """Each point's cell; the next on its ray; that face's conductance; and z's score."""
-    dim, owner = divided.sum(), locate(y, psi, z)
-    # Rounding must not let the owner overtake itself.
+    y: Points,
+    psi: PerSite,
+    divided: Float[Array, " d"],
+    own: Float[Array, "d 1 n"],
+    height: Float[Array, "1 n"],
+    centre: Float[Array, "d 1 n"],
+    z: Float[Array, "d slots n"],
+) -> tuple[Owners, PerRay]:
+    """For the rays of n cells: the next cell on each, and that face's conductance."""
+    dim, divided = divided.sum(), divided[:, None, None]
+    # Rounding must not let a site overtake itself.
     slack = 30 * jnp.finfo(y.dtype).eps
-    own, centre, height = staged(lambda: (_columns(y, owner), _columns(centres, owner), psi[owner]))
 
-    def ray() -> tuple[Samples, PerSample, PerSample]:
+    def ray() -> tuple[Array, PerRay, Array]:
         return z - centre, sum_rows(own * (z - centre)), sum_rows(own * centre) - height
 
     along, slope, top = staged(ray)
 
-    def lead(y: Array, psi: Array) -> Array:
-        return abs(top[None, :] + psi - project(y, centre)) + slack
+    def nearness(y: Array, psi: Array) -> Array:
+        return 1 / (abs(top[None] + psi[:, None] - project(y, centre)) + slack)
 
-    tau, other = largest(lambda y, psi: (project(y, along) - slope[None, :]) / lead(y, psi), y, psi)
-    rival, rival_height = staged(lambda: (_columns(y, other), psi[other]))
+    tau, other = largest(y, psi, along, slope, nearness)
+    rival, rival_height = staged(lambda: (_columns(y, other), _lookup(psi, other)))
 
-    def weigh() -> PerSample:
-        # Height times |yᵢ - yⱼ| is the owner's lead at the centre.
+    def weigh() -> PerRay:
+        # Height times |yᵢ - yⱼ| is the cell's lead at its centre.
         ahead = abs(top + rival_height - sum_rows(rival * centre)) + slack
         fraction = jnp.clip(tau, 1e-2, 1)
-        x = z + divided[:, None] * along * (1 / fraction - 1)[None, :]
+        x = z + divided * along * (1 / fraction - 1)[None]
         # This k offsets the slope of the density, so that the weight varies little along a ray.
-        k = 0.8 * jnp.clip(sum_rows(divided[:, None] * (x - centre) * x), 0, dim - jnp.sqrt(dim))
+        k = 0.8 * jnp.clip(sum_rows(divided * (x - centre) * x), 0, dim - jnp.sqrt(dim))
         weight = (dim - k) * jnp.exp(sum_rows(z**2 - x**2) / 2 - k * jnp.log(fraction))
-        return jnp.where((other != owner) & (tau > 1e-2), weight / ahead, 0)
+        return jnp.where(tau > 1e-2, weight / ahead, 0)
 
-    return owner, other, staged(weigh), top + slope
+    return other, staged(weigh)
 
 
-def _shares(sites: Sites, masses: PerSite, i: Owners, j: Owners, dim: Int[Array, ""]) -> PerSample:
-    """What each ray from cell i into cell j counts for."""
-    count = len(masses)
-    # It stands for its part of its cell's mass, which is known better than its count.
-    parts = masses / jnp.maximum(jnp.zeros(count).at[i].add(1.0), 1)
-    # A face is met from both sides, and the heavier cell has the more rays.
-    says = jnp.sqrt(masses) + 1e-30
-    # Faces grow or shrink as the masses go to their targets; but a sliver's are large already.
-    growth = jnp.minimum(0.55 + 0.45 * sites.weights / (masses + 1e-30), 1.8)
-    # The inverse of a noisy H is too large on average.
-    growth = growth * (1 + 0.05 * jnp.minimum(dim, 10) * count / len(i))
-    shares = (parts * says)[i] / (says[i] + says[j]) * (growth[i] + growth[j]) / 2
-    return jnp.where(sites.present[j], shares, 0.0)
+def _all_exits(
+    y: Points, psi: PerSite, divided: Float[Array, " d"], centres: Points, z: Array
+) -> tuple[Owners, PerRay]:
+    count = len(y)
+    batches = -(-count // _CELLS)
+    batches = -(-batches // lanes_for(batches, 16 * _CELLS * z[0].size))
+    size = -(-count // (8 * batches)) * 8
+
+    def split(x: Array) -> Array:
+        x = jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, batches * size - count)])
+        return jnp.moveaxis(x.reshape(*x.shape[:-1], batches, size), -2, 0)
+
+    cells = [split(x) for x in (y.T[:, None], psi[None], centres.T[:, None], z)]
+    found = lax.map(lambda batch: _exits(y, psi, divided, *batch), cells)
+    other, conductance = (x.swapaxes(0, 1).reshape(z.shape[1], -1)[:, :count] for x in found)
+    return other, conductance
+
+
+def _growth(masses: PerSite, weights: PerSite, dim: Scalar) -> PerSite:
+    """How much larger a cell's faces are, on average, as its mass goes to its weight.
+
+    This is exact for a cell whose faces move out together, so that its mass is its size to the
+    power `dim`.
+    """
+    change = jnp.clip(jnp.log(weights / (masses + 1e-30) + 1e-30), -2, 3) + 1e-6
+    return jnp.expm1(change) / (dim * jnp.expm1(change / dim))
+
+
+def _shares(sites: Sites, masses: PerSite, rays: PerSite, j: Owners, dim: Scalar) -> PerRay:
+    """What a cell's measure of its face with j counts for."""
+
+    def per_cell() -> tuple[PerSite, PerSite]:
+        # The inverse of a noisy H is too large on average.
+        caution = jnp.sqrt(1 + 0.04 * jnp.minimum(dim, 10) / len(j))
+        growth = jnp.where(sites.present, caution * _growth(masses, sites.weights, dim), 0.0)
+        # A face is met from both sides, and the lighter cell's rays are the denser.
+        return rays / (masses + 1e-30) ** 0.7 + 1e-30, growth
+
+    say, growth = staged(per_cell)
+    other_say, other_growth = staged(lambda: (_lookup(say, j), _lookup(growth, j)))
+    shares = (masses * say * growth)[None] * other_growth / (say[None] + other_say)
+    return jnp.where(j != jnp.arange(len(masses), dtype=j.dtype)[None], shares, 0.0)
 
 
 def _lifelines(
-    sites: Sites,
-    psi: PerSite,
-    starving: Bool[Array, " N"],
-    z: Samples,
-    best: PerSample,
-    owner: Owners,
-) -> tuple[Int[Array, "groups N"], Float[Array, "groups N"]]:
-    """In each group, the cell where each starving site comes closest to winning, and how close."""
-    count, batch = len(psi), min(len(psi), 8 if on_cpu() else 64)
-    groups = [jnp.stack(jnp.split(x, _GROUPS, axis=-1)) for x in (z, best, owner)]
+    sites: Sites, psi: PerSite, starving: Bool[Array, " N"], picks: Picks
+) -> tuple[Owners, PerRay]:
+    """In each slot, the cell at whose point a starving site is closest to winning, and by what."""
+    count, batch = len(psi), min(len(psi), 4 if on_cpu() else 64)
+    z = picks.z.astype(float)
+    best = jnp.where(picks.parts > 0, sum_rows(sites.y.T[:, None] * z) - psi[None], 1e30)
     queue = jnp.nonzero(starving, size=count + batch, fill_value=count)[0]
 
     def rescue(index: Int[Array, ""], found: tuple) -> tuple:
         starved = lax.dynamic_slice(queue, (index * batch,), (batch,))
         y, heights = (x.at[starved].get(mode="clip") for x in (sites.y, psi))
+        shortfalls = abs(best[None] + heights[:, None, None] - project(y, z)) + 1e-300
+        new = smallest_in_rows(shortfalls.reshape(-1, count))[::-1]
+        return tuple(
+            a.at[:, starved].set(b.reshape(batch, -1).T.astype(a.dtype), mode="drop")
+            for a, b in zip(found, new, strict=True)
+        )
 
-        def closest(group: list) -> tuple[Array, Array]:
-            z, best, owner = group
-            least, where = smallest_in_rows(abs(best[None, :] + heights[:, None] - y @ z) + 1e-300)
-            return owner[where], least
-
-        new = lax.map(closest, groups, batch_size=None if on_cpu() else _GROUPS)
-        return tuple(a.at[:, starved].set(b, mode="drop") for a, b in zip(found, new, strict=True))
-
-    blank = jnp.zeros((_GROUPS, count), jnp.int32), jnp.ones((_GROUPS, count))
+    blank = jnp.zeros(best.shape, jnp.int32), jnp.ones(best.shape)
     return lax.fori_loop(0, -(-starving.sum() // batch), rescue, blank)
+
+
+def _listed(j: Owners, conductance: PerRay) -> Faces:
+    i = lax.broadcasted_iota(j.dtype, j.shape, 1)
+    return Faces(i.ravel(), j.ravel(), conductance.ravel())
 
 
 def estimate_faces(
@@ -125,46 +152,48 @@ def estimate_faces(
     psi: PerSite,
     masses: PerSite,
     centres: Points,
-    seed: Seed,
+    picks: Picks,
     double: Bool[Array, ""],
 ) -> tuple[Faces, Scalar]:
     """The faces of the cells of ψ, and what starved cells may add to the gap.
 
-    A cell that is empty, or nearly, has no faces to speak of. It gets links to the cells where it
-    comes closest to winning, as strong as a secant through that shortfall.
+    A cell that is empty, or nearly, has no faces to speak of. Its empty slots get links to the
+    cells where it comes closest to winning, as strong as a secant through that shortfall.
     """
-    count = len(psi)
-    # A small cloud gets up to twice its share, since its Hessian's errors average out less.
-    batches = -(-_RAYS_PER_SITE * count // _BATCH)
-    size = min(_BATCH, -(-2 * _RAYS_PER_SITE * count // (batches * 512)) * 512) + _SKEW
-    lanes = lanes_for(batches, 16 * size * count)
-    size, batches = lanes * size, -(-batches // lanes)
-
+    count, filled = len(psi), picks.parts > 0
     # Along an axis that the cells do not divide they are cylinders, and its weight is only noise.
     spreads = masses @ centres**2
     divided = spreads >= 0.06 * spreads.max()
+    j, conductance = in_precision(double, _all_exits, sites.y, psi, divided, centres, picks.z)
+    rays = sum_rows(filled.astype(float))
+    shares = picks.parts * _shares(sites, masses, rays, j, divided.sum(dtype=float))
+    conductance = jnp.where(shares > 0, conductance * shares, 0.0)
+    i = lax.broadcasted_iota(j.dtype, j.shape, 1)
+    scarce = sites.present & (rays < 4) & (masses < 0.25 * sites.weights)
+    blind = sites.present & (sum_rows(conductance) == 0)
 
-    def batch(first: Int[Array, ""]) -> tuple:
-        # Too few for a lattice, whose planes would miss some faces every time.
-        z = random_points(seed, first, size)
-        return *in_precision(double, _exits, sites.y, psi, centres, divided, z), z
+    def rescue() -> tuple[Owners, PerRay, Scalar]:
+        degrees = _listed(j, conductance).degrees(count)
+        starving = scarce | (blind & (degrees == 0))
+        hosts, shortfalls = _lifelines(sites, psi, starving, picks)
+        linked = starving[None] & (hosts != i) & (shortfalls < 1e29) & (conductance == 0)
+        number = jnp.maximum(linked.sum(axis=0), 1)
+        shortfall = jnp.where(linked, shortfalls, 0.0).sum(axis=0) / number
+        # At the nearest of a slot's points, a cell would hold about what that point stands for.
+        held = jnp.where(linked, masses[hosts], 0.0).sum(axis=0) / number
+        links = jnp.maximum(held / jnp.maximum(shortfall, 1e-12) - degrees, 0) / number
+        mended = jnp.where(linked, hosts, j), jnp.where(linked, links[None], conductance)
+        return *mended, shortfall @ sites.weights
 
-    found = lax.map(batch, size * jnp.arange(batches))
-    i, j, conductance, best, z = (jnp.moveaxis(x, 0, -2).reshape(*x.shape[1:-1], -1) for x in found)
-    faces = Faces(i, j, conductance * _shares(sites, masses, i, j, divided.sum()))
-    degrees = faces.degrees(count)
-    starving = sites.present & ((masses < 0.25 * sites.weights) | (degrees == 0))
-    guests = jnp.broadcast_to(jnp.arange(count, dtype=jnp.int32), (_GROUPS, count))
+    j, conductance, doubt = if_any(
+        (scarce | blind).any(), rescue, lambda: (j, conductance, jnp.zeros(()))
+    )
+    return _listed(j, conductance), doubt
 
-    def rescue() -> tuple[Array, Array, Scalar]:
-        hosts, shortfalls = _lifelines(sites, psi, starving, z.astype(float), best, i)
-        # The nearest of a group's n points is where a cell would hold about 1/n of the mass.
-        secant = _GROUPS / len(i) / jnp.maximum(shortfalls.mean(axis=0), 1e-12)
-        links = jnp.where(starving, jnp.maximum(secant - degrees, 0) / _GROUPS, 0.0)
-        doubt = jnp.where(starving, shortfalls.mean(axis=0), 0.0) @ sites.weights
-        return hosts, jnp.where(hosts == guests, 0.0, links[None, :]), doubt
 
-    blank = guests, jnp.zeros(guests.shape), jnp.zeros(())
-    hosts, links, doubt = if_any(starving.any(), rescue, lambda: blank)
-    extra = Faces(guests.ravel(), hosts.ravel(), links.ravel())
-    return jax.tree.map(lambda *x: jnp.concatenate(x), faces, extra), doubt
+def carried(centres: Points, weights: PerSite, faces: Faces, step: PerSite) -> Points:
+    """The cells' first moments after the step, if mass crosses midway between two centres."""
+    j, conductance = (x.reshape(-1, len(step)) for x in faces[1:])
+    flux = staged(lambda: conductance * (_lookup(step, j) - step[None]) / 2)
+    change = flux[:, :, None] * (_lookup(centres, j) - centres[None])
+    return (weights[:, None] * centres + sum_rows(change)).at[j].add(change, **IN_BOUNDS)

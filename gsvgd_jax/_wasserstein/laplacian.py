@@ -10,6 +10,7 @@ from jax import lax
 from jax.scipy.linalg import cho_solve
 from jaxtyping import Array, Bool, Float, Int
 
+from .._control import IN_BOUNDS
 from .problem import PerSite
 from .sites import Sites
 
@@ -21,7 +22,10 @@ _BLOCK = 32
 
 
 class Faces(NamedTuple):
-    """Pieces of the faces between cells i and j, each with its area over |yᵢ - yⱼ|."""
+    """Pieces of the faces between cells i and j, each with its area over |yᵢ - yⱼ|.
+
+    A piece with i = j is padding, and has no conductance.
+    """
 
     i: Int[Array, " F"]
     j: Int[Array, " F"]
@@ -29,7 +33,8 @@ class Faces(NamedTuple):
 
     def degrees(self, count: int) -> PerSite:
         """The Hessian's diagonal."""
-        return jnp.zeros(count).at[self.i].add(self.conductance).at[self.j].add(self.conductance)
+        own = jnp.zeros(count).at[self.i].add(self.conductance, **IN_BOUNDS)
+        return own.at[self.j].add(self.conductance, **IN_BOUNDS)
 
     def net(self, count: int, flux: Float[Array, "F *k"]) -> Float[Array, "N *k"]:
         """What each cell gains when `flux` passes from j to i."""
@@ -57,11 +62,12 @@ def blocks_of(sites: Sites) -> Int[Array, "blocks size"] | None:
     return lax.fori_loop(0, depth, split, jnp.arange(total)).reshape(2**depth, -1)
 
 
-def _assemble(i: Array, j: Array, conductance: Array, ground: Array) -> Float[Array, "n n"]:
+def _assemble(faces: Faces, ground: Float[Array, " n"]) -> Float[Array, "n n"]:
     """The lower triangle of a Laplacian, laid out as LAPACK wants it."""
-    size, links = len(ground), jnp.where(i == j, 0.0, conductance)
-    diagonal = ground.at[i].add(links).at[j].add(links)
-    flat = jnp.zeros(size**2).at[jnp.minimum(i, j) * size + jnp.maximum(i, j)].add(-links)
+    size, (i, j, conductance) = len(ground), faces
+    diagonal = ground + faces.degrees(size)
+    places = jnp.minimum(i, j) * size + jnp.maximum(i, j)
+    flat = jnp.zeros(size**2).at[places].add(-conductance, **IN_BOUNDS)
     return flat.at[jnp.arange(size) * (size + 1)].set(diagonal).reshape(size, size).T
 
 
@@ -70,7 +76,7 @@ def _cholesky(matrix: Float[Array, "*b n n"]) -> tuple[Float[Array, "*b n n"], b
 
 
 def _dense_inverse(faces: Faces, ground: Float[Array, " n"]) -> Callable[[Columns], Columns]:
-    factor = _cholesky(_assemble(*faces, ground))
+    factor = _cholesky(_assemble(faces, ground))
     return lambda r: cho_solve(factor, r)
 
 

@@ -122,17 +122,10 @@ def _normal_quantile(x: Int[Array, "*s"]) -> Float[Array, "*s"]:
     return u * functools.reduce(lambda total, c: total * t + c, _quantile_polynomial())
 
 
-def random_points(seed: Seed, first: Int[Array, ""], count: int) -> Float[Array, "d count"]:
-    """A stretch of a stream of independent normal points, in float32."""
-    k = first.astype(seed.dtype) + jnp.arange(count, dtype=seed.dtype)
-    cube = staged(lambda: reseed(seed[:, None], k[None, :]).astype(jnp.int32))
-    return staged(lambda: _normal_quantile(cube))
-
-
 def across(even: Array, odd: Array) -> tuple[Array, Array]:
     """What depends on one side only, (..., side, m), at each point: (..., side, side, m)."""
     *lead, along, last = range(even.ndim)
-    shape = *even.shape[:-1], SIDE, even.shape[-1]
+    shape = *even.shape[:-1], *odd.shape[-2:]
     return (
         lax.broadcast_in_dim(even, shape, (*lead, along, last + 1)),
         lax.broadcast_in_dim(odd, shape, (*lead, along + 1, last + 1)),
@@ -153,18 +146,48 @@ class Lattice(NamedTuple):
     generator: Int[Array, " d"]
     seed: Seed
 
+    def _corners(self, shift: Int[Array, " m"], k: Int[Array, " m"]) -> tuple[Array, Array]:
+        """Where square k starts under each shift, and the signs of its axes, (d, m) each."""
+        shifts = reseed(self.seed[:, None], shift[None, :]).astype(jnp.int32)
+        # A lattice does badly on a few faces, which random reflections make it unlikely to meet.
+        return shifts + self.generator[:, None] * k[None, :], 2 * (shifts & 1) - 1
+
+    def _squares(self, index: Int[Array, ""]) -> tuple[Array, Array, Array]:
+        """Each square of a chunk: its shift, its place in the rule, and whether it is real."""
+        laps, place = lax.div(index, self.period), lax.rem(index, self.period)
+        second, own = np.divmod(np.arange(2 * SQUARES, dtype=np.int32), SQUARES)
+        k = place.astype(jnp.int32) * SQUARES + own
+        return 2 * laps.astype(jnp.int32) + second, k, (k < self.size) & (index < self.chunks)
+
     def chunk(self, index: Int[Array, ""]) -> tuple[Float[Array, "d side m"], Bool[Array, " m"]]:
         """In float32, the sides of each shift's squares in turn, and which are not padding."""
-        laps, place = lax.div(index, self.period), lax.rem(index, self.period)
-        k = (place * SQUARES + np.tile(np.arange(SQUARES), 2)).astype(jnp.int32)
-        one, other = (reseed(self.seed, 2 * laps + n).astype(jnp.int32)[:, None] for n in (0, 1))
-        shifts = jnp.where(np.arange(2 * SQUARES)[None, :] < SQUARES, one, other)
-        corners = shifts + self.generator[:, None] * k[None, :]
+        shift, k, real = self._squares(index)
+        corners, signs = self._corners(shift, k)
         offsets = _wrapped(_offsets(len(corners)))
-        # A lattice does badly on a few faces, which random reflections make it unlikely to meet.
-        signs = 2 * (shifts & 1) - 1
         cube = staged(lambda: (corners[:, None, :] + offsets[:, :, None]) * signs[:, None, :])
-        return staged(lambda: _normal_quantile(cube)), (k < self.size) & (index < self.chunks)
+        return staged(lambda: _normal_quantile(cube)), real
+
+    def labels(self, index: Int[Array, ""]) -> UInt32[Array, " m"]:
+        """A number for each square of a chunk. A point's adds its place in the square, 0 to 255.
+
+        Its 32 bits hold 1,023 shifts. Later squares have none, and get 0.
+        """
+        shift, k, _ = self._squares(index)
+        return (((shift + 1) << 14 | k) * (shift < 1023) << 8).astype(jnp.uint32)
+
+    def points(self, labels: UInt32[Array, " m"]) -> Float[Array, "d m"]:
+        """The points with these labels."""
+
+        def cube() -> Array:
+            fields = (labels >> 22) - 1, labels >> 8 & 2**14 - 1, labels >> 4 & 15, labels & 15
+            shift, k, even, odd = (x.astype(jnp.int32)[None, :] for x in fields)
+            corners, signs = self._corners(shift[0], k[0])
+            axes = np.arange(len(corners), dtype=np.int32)[:, None] % 2
+            steps = _wrapped(_offsets(len(corners))[:, 1:2])
+            return (corners + steps * (even + axes * (odd - even))) * signs
+
+        found = staged(cube)
+        return staged(lambda: _normal_quantile(found))
 
 
 def lattice(least: Int[Array, ""], seed: Seed) -> Lattice:

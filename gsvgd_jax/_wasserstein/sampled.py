@@ -5,7 +5,6 @@ gᵀH⁻¹g / 2, with g the cells' excess mass. That gap is estimated from the g
 shifts of the points, so that their noise does not bias it, and is subtracted.
 """
 
-import math
 from typing import NamedTuple
 
 import jax
@@ -15,17 +14,16 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from .._control import if_any, select
 from .._results import RESULTS, first_failure, require
-from .cones import estimate_faces
-from .laplacian import DENSE, Faces, blocks_of, solve_laplacian
+from .cones import carried, estimate_faces
+from .laplacian import DENSE, blocks_of, solve_laplacian
 from .lattice import CHUNK, SQUARES, lattice, reseed
 from .margin import model_error
 from .problem import Goal, Matching, PerSite, Points, Scalar
-from .schedule import plan_next, whole_chunks
+from .schedule import fewest_chunks, opening_chunks, plan_next, whole_chunks
 from .search import lanes_for, single_rounding, stores_scores
 from .sites import Sites
 from .sweep import sweep
 
-_POINTS_PER_SITE = 128
 # A solve that is slow to converge may have cells too thin for float32.
 _SINGLE_STEPS, _MAX_STEPS = 8, 150
 _MAX_SCORES = 2.0**40
@@ -64,13 +62,6 @@ class _Iterate(NamedTuple):
     chunks: Scalar  # how many the next pass takes
 
 
-def _carried(centres: Points, weights: PerSite, faces: Faces, step: PerSite) -> Points:
-    """The cells' first moments after the step, if mass crosses midway between two centres."""
-    i, j, conductance = faces
-    change = (conductance * (step[j] - step[i]) / 2)[:, None] * (centres[j] - centres[i])
-    return (weights[:, None] * centres).at[i].add(change).at[j].add(change)
-
-
 def workspace(count: int, dim: int) -> int:
     """About how many float64 a solve holds on an accelerator: points, Hessian and stored scores."""
     per_site = 500 * (dim + 5) + (48 * count if stores_scores(dim) else 0)
@@ -89,8 +80,7 @@ def match_by_sampling(
         found = match_by_sampling(flat, goal, guess, effort, key)
         return found._replace(moments=found.moments[:, :1])
     blocks, seed = blocks_of(sites), jax.random.bits(key, (dim,), jnp.uint32)
-    # A smaller lattice would cost little beside the rest of a pass, and leave more for the next.
-    fewest = max(math.ceil(_POINTS_PER_SITE * count / CHUNK), 2 if dim <= 3 else 3)
+    fewest, opening = fewest_chunks(count, dim), opening_chunks(count, dim, goal.rtol)
     lanes = lanes_for(max(fewest, 4), CHUNK * count)
     # Between sites this near, float32 cannot find the face.
     crowded = sites.closest * sites.widths[0] < 2e-5
@@ -106,15 +96,15 @@ def match_by_sampling(
         psi = sites.normalise(at.psi + length * at.step)
         wanted = whole_chunks(at.chunks, at.needed, steps, fewest, most)
         # In a batch, a member that has finished must not set the length of the others' passes.
-        rule = lattice(jnp.where(unfinished(carry), wanted, 1), reseed(seed, 2 * steps))
+        rule = lattice(jnp.where(unfinished(carry), wanted, 1), reseed(seed, steps))
         rounding = single_rounding(sites.y, psi)
         double = crowded | (goal.budget(at.estimate.h) < 3 * rounding) | (steps >= _SINGLE_STEPS)
-        objective, margin, masses, moments = sweep(sites, psi, at.curvature, rule, double, lanes)
+        objective, margin, masses, moments, picks = sweep(
+            sites, psi, at.curvature, rule, double, lanes
+        )
         mass = masses.mean(axis=0)
         centres = moments / jnp.maximum(mass, 1e-30)[:, None]
-        faces, doubt = estimate_faces(
-            sites, psi, mass, centres, reseed(seed, 2 * steps + 1), double
-        )
+        faces, doubt = estimate_faces(sites, psi, mass, centres, picks, double)
 
         excess = (masses - sites.weights[None, :]).T
         solved = solve_laplacian(faces, sites, blocks, excess)
@@ -129,7 +119,7 @@ def match_by_sampling(
         # Only a pass that is nearly good enough can have much of a share in the answer.
         final = if_any(
             jnp.hypot(margin, bias) < 3 * budget,
-            lambda: _carried(centres, sites.weights, faces, step),
+            lambda: carried(centres, sites.weights, faces, step),
             lambda: sites.weights[:, None] * centres,
         )
         estimate = _Estimate(objective - gap, margin, bias, final).pooled(at.estimate)
@@ -166,7 +156,7 @@ def match_by_sampling(
         _Estimate(curvature.sum(), infinity, infinity, jnp.zeros_like(sites.y)),
         curvature,
         effort,
-        jnp.clip(effort, fewest, most),
+        jnp.where(effort > 0, jnp.clip(effort, fewest, most), opening),
     )
     end, _, steps = lax.while_loop(unfinished, attempt, (start, zero + 1, jnp.zeros((), int)))
     h, error = end.estimate.h, end.estimate.error

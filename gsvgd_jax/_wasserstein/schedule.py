@@ -1,16 +1,35 @@
 """How many chunks of points the sampled engine's next pass takes."""
 
+import math
+
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Int
 
+from .lattice import CHUNK
 from .margin import coarseness
 from .problem import Scalar
 
+_POINTS_PER_SITE = 128
 # The share of the budget that a last pass aims at.
 _AIM = 0.83
 # About what `model_error` is near the end.
 _MODEL_ERROR = 0.32
+
+
+def fewest_chunks(count: int, dim: int) -> int:
+    """A smaller lattice would save little of a pass, and leave more for the next."""
+    return max(math.ceil(_POINTS_PER_SITE * count / CHUNK), 2 if dim <= 3 else 3)
+
+
+def opening_chunks(count: int, dim: int, rtol: Scalar) -> Scalar:
+    """What the first pass of a cold start takes.
+
+    In a few dimensions it is only good for its step, and in many a loose `rtol` asks for little.
+    """
+    usual = fewest_chunks(count, dim)
+    spare = _POINTS_PER_SITE * count <= (usual - 1) * CHUNK
+    return jnp.where(spare & ((dim <= 3) | (rtol > 6e-3)), usual - 1.0, usual)
 
 
 def _chunks_for(ratio: Scalar, chunks: Scalar, dim: int) -> Scalar:

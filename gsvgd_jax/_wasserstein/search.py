@@ -21,10 +21,6 @@ from .._linalg import sum_rows
 from .lattice import across, points_of
 from .problem import ABSENT, PerSite, Points, Scalar
 
-Samples = Float[Array, "d m"]
-PerSample = Float[Array, " m"]
-Owners = Int[Array, " m"]
-
 # Up to this dimension, unrolled sums on a few sites at a time beat a matrix product.
 _UNROLLED = 12
 # One kernel takes _WIDTH sites. A larger block would hide more of a score behind its tag.
@@ -138,24 +134,30 @@ def _leading(
 
 
 def largest(
-    score: Callable[[Array, Array], Array], y: Points, psi: PerSite
-) -> tuple[PerSample, Owners]:
-    """The maximum over sites of `score(y, ψ)` (sites, m), or 0 if that is more; and its site."""
+    y: Points,
+    psi: PerSite,
+    z: Float[Array, "d slots n"],
+    floor: Float[Array, "slots n"],
+    scale: Callable[[Array, Array], Float[Array, "sites 1 n"]],
+) -> tuple[Float[Array, "slots n"], Int[Array, "slots n"]]:
+    """The most that (⟨y, z⟩ - floor) scale(y, ψ) is for any site, if over 0; and that site."""
+
+    def score(y: Array, factor: Array) -> Array:
+        return (project(y, z) - floor[None]) * factor
+
     if not on_cpu():
-        return _first_largest(score(y, psi[:, None]))
+        return _first_largest(score(y, scale(y, psi[:, None])))
     unrolled = not stores_scores(y.shape[1])
+
+    def prepare(y: Array, psi: Array) -> tuple[Array, ...]:
+        return (y, scale(y, psi)) if unrolled else (score(y, scale(y, psi)),)
 
     def few(first: Int[Array, ""], parts: list) -> Array:
         scores = (score(*own) if unrolled else own[0] for own in parts)
         return reduce(jnp.maximum, (_tagged(x, k, _BLOCK) for k, x in enumerate(scores))) | first
 
-    tags, owner = _leading(lambda *block: block if unrolled else (score(*block),), few, y, psi)
+    tags, owner = _leading(prepare, few, y, psi)
     return _as_float(tags), owner
-
-
-def locate(y: Points, psi: PerSite, z: Samples) -> Owners:
-    """The site with the largest ⟨z, yᵢ⟩ - ψᵢ."""
-    return largest(lambda y, psi: project(y, z) - psi, y, psi - _LIFT)[1]
 
 
 def score_range(y: Points, psi: PerSite) -> Scalar:

@@ -10,9 +10,11 @@ from jaxtyping import Array, Bool, Float, Int
 from .._compile import on_cpu
 from .._control import accumulate, staged
 from .._linalg import sum_rows
-from .lattice import SIDE, SQUARES, Lattice, across, points_of
+from .lattice import CHUNK, SIDE, SQUARES, Lattice, across, points_of
 from .margin import margin_of
+from .picks import Picks, no_tickets, offer, redeem
 from .problem import PerSite, Points, Scalar
+from .schedule import fewest_chunks
 from .search import in_precision, locate_in_squares, score_range
 from .sites import Sites
 
@@ -24,12 +26,13 @@ _INTO_FLAT = lax.ScatterDimensionNumbers((1,), (), (0,))
 
 
 class Pass(NamedTuple):
-    """The objective within its margin, each shift's masses, and the cells' first moments."""
+    """The objective within its margin, each shift's masses, and each cell's moment and points."""
 
     objective: Scalar
     margin: Scalar
     masses: Float[Array, "2 N"]
     moments: Points
+    picks: Picks
 
 
 def _row_length(dim: int) -> int:
@@ -78,19 +81,25 @@ def sweep(
 ) -> Pass:
     """The maximum is close to Σₖ curvatureₖ (zₖ² + 1) / 2, whose mean is known."""
     count, dim = sites.y.shape
+    per_site = fewest_chunks(count, dim) * CHUNK // count
     reach, length = score_range(sites.y, psi), _row_length(dim)
     # Sampling wider and weighting makes the integrand periodic, as a lattice wants. On many axes,
     # or on one that hardly matters, the weights would cost more than that gains.
     widening = 1 + sites.relevance * jnp.minimum(0.37, 1.55 / sites.relevance.sum())
     widening = widening.astype(jnp.float32)[:, None, None]
 
+    # A point that weighs less is offered less often, so that the picks have nearly equal weights.
+    ample = jnp.exp(jnp.sum(widening**-2 - 1) / 4)
+
+    def weigh(z: Float[Array, "d a b"], axes: slice) -> Float[Array, "a b"]:
+        return jnp.exp(sum_rows((widening[axes] ** -2 - 1) * z[axes] ** 2) / 2)
+
     def measure(sides: Array, real: Array, half: int) -> tuple[Side, Side]:
-        squares = sides[half::2] ** 2
-        weight = jnp.exp(sum_rows((widening[half::2] ** -2 - 1) * squares) / 2) * real[None, :]
+        weight, squares = weigh(sides, slice(half, None, 2)) * real[None, :], sides[half::2] ** 2
         return weight, sum_rows(curvature[half::2, None, None] * (squares.astype(float) + 1)) / 2
 
-    def add(index: Int[Array, ""], carry: tuple[Square, Array]) -> tuple[Square, Array]:
-        totals, integrals = carry
+    def add(index: Int[Array, ""], carry: tuple[Square, Array, Array]) -> tuple:
+        totals, integrals, tickets = carry
         sides, real = rule.chunk(index)
         sides = widening * sides
         best, owner = in_precision(double, locate_in_squares, sites.y, psi, reach, sides)
@@ -105,14 +114,24 @@ def sweep(
             return totals + weight * rest, jnp.where(second, owner + count, owner)
 
         totals, cells = staged(gain)
-        return totals, integrals + _integrate(sides, weights, cells, 2 * count).astype(float)
+        integrals += _integrate(sides, weights, cells, 2 * count).astype(float)
+        chances = weights[0] / ample, weights[1]
+        return totals, integrals, offer(tickets, rule.labels(index), owner, chances, per_site)
 
-    start = jnp.zeros((SIDE, SIDE, 2 * SQUARES)), jnp.zeros(2 * count * length)
-    totals, integrals = accumulate(add, rule.chunks, start, lanes)
+    start = (
+        jnp.zeros((SIDE, SIDE, 2 * SQUARES)),
+        jnp.zeros(2 * count * length),
+        no_tickets(count, dim),
+    )
+    totals, integrals, tickets = accumulate(add, rule.chunks, start, lanes)
     integrals = integrals.reshape(2, count, -1)
     masses, moments = integrals[:, :, 0], integrals[:, :, 1 : dim + 1].sum(axis=0)
     weights = masses.sum(axis=1)
     sums = sum_rows(totals.reshape(SIDE**2, 2, SQUARES).T) / weights[:, None]
     objective = curvature.sum() + sums.sum() / 2
     margin = margin_of(sums.reshape(2, SIDE, SIDE), rule.chunks.astype(float), dim)
-    return Pass(objective, margin, masses / weights[:, None], moments / weights.sum())
+    z, filled = redeem(tickets, rule)
+    z = widening * z
+    parts = staged(lambda: filled * jnp.maximum(weigh(z, slice(None)), ample))
+    picks = Picks(z, (parts / (sum_rows(parts)[None] + 1e-37)).astype(float))
+    return Pass(objective, margin, masses / weights[:, None], moments / weights.sum(), picks)
