@@ -92,6 +92,13 @@ def dynamic(value: float | np.ndarray) -> Array:
     return cast(Array, np.asarray(value))
 
 
+@functools.lru_cache(64)
+def kept(value: float) -> Array:
+    """`dynamic` for a setting that recurs: it stays on the device, which spares a copy a call."""
+    with jax.ensure_compile_time_eval():
+        return jnp.asarray(value, jnp.float64)
+
+
 def key_or_default(key: PRNGKeyArray | None) -> PRNGKeyArray:
     """A fixed key stands in where the key only scrambles quadrature points."""
     return _fixed_key() if key is None else key

@@ -3,7 +3,6 @@
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.core import Tracer
 from jaxtyping import Array, ArrayLike, Bool, Int
 
@@ -146,7 +145,7 @@ def blank_unless[T](result: RESULTS, tree: T) -> T:
 def raise_if_known(result: RESULTS, subject: str = "") -> None:
     """Raise for a failure. A traced status is not known yet, and passes."""
     position = code(result)
-    if not isinstance(position, Tracer) and (name := NAMES[np.asarray(position)]) != "successful":
+    if not isinstance(position, Tracer) and (name := NAMES[int(position)]) != "successful":
         kind = InputError if name in _BAD_INPUT else SolverError
         raise kind(subject + RESULTS[result])
 

@@ -14,7 +14,7 @@ from .._inputs import (
     as_operand,
     as_tolerance,
     check_finite,
-    dynamic,
+    kept,
     key_or_default,
 )
 from .._linalg import matmul
@@ -148,7 +148,5 @@ def w2_squared(
     method = choose_method(method, count, rho.dim, as_tolerance(rtol))
     weights = None if weights is None else as_array(weights, "weights", count)
     init = None if init is None else as_array(init, "init", count)
-    found = _w2_squared(
-        points, rho, weights, init, key_or_default(key), dynamic(float(rtol)), method
-    )
+    found = _w2_squared(points, rho, weights, init, key_or_default(key), kept(float(rtol)), method)
     return deliver(found, found.result, throw)

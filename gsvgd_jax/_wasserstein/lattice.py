@@ -12,10 +12,11 @@ import functools
 import math
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int, UInt32
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, UInt32
 from scipy import fft, special
 
 from .._control import staged
@@ -93,6 +94,14 @@ def _generator(prime: int, dim: int) -> np.ndarray:
 
 def _wrapped(x: np.ndarray) -> np.ndarray:
     return np.round(x % 1 * 2**32).astype(np.int64).astype(np.int32)
+
+
+def seed_from(key: PRNGKeyArray, dim: int) -> Seed:
+    """A seed for each axis, at a fraction of the cost of `jax.random.bits`."""
+    seed = jnp.arange(dim, dtype=jnp.uint32)
+    for word in jax.random.key_data(key):
+        seed = reseed(reseed(seed, 0) ^ word, 0)
+    return seed
 
 
 def reseed(seed: Seed, index: Int[Array, "..."] | int) -> Seed:

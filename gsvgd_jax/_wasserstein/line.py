@@ -3,16 +3,18 @@
 import math
 
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.scipy.special import ndtri
 from jaxtyping import Array, Float, Int
+from scipy import special
 
 from .._compile import on_cpu
 from .._control import if_any
 from .._results import RESULTS
 from .problem import Matching, PerSite
 
-_PACKED = 2**14
+_PACKED, _TABULATED = 2**14, 2**12
 
 
 def normal_density(z: Float[Array, "*s"]) -> Float[Array, "*s"]:
@@ -22,14 +24,16 @@ def normal_density(z: Float[Array, "*s"]) -> Float[Array, "*s"]:
 
 def slice_edges(count: int, weights: PerSite | None = None) -> Float[Array, " N-1"]:
     """The quantiles between slices with these weights, or with equal ones."""
+    # XLA would compute even constants anew at each call. A long table would slow compilation.
+    xp, quantile = (np, special.ndtri) if weights is None and count <= _TABULATED else (jnp, ndtri)
     if weights is None:
-        below = jnp.arange(1.0, count) / count
+        below = xp.arange(1.0, count) / count
         above = below[::-1]
     else:
         below, above = jnp.cumsum(weights)[:-1], jnp.cumsum(weights[::-1])[::-1][1:]
     # Each tail is measured from its own end, where it keeps its precision.
-    edges = ndtri(jnp.clip(jnp.minimum(below, above), 1e-300, 0.5))
-    return jnp.where(below < above, edges, -edges)
+    edges = quantile(xp.clip(xp.minimum(below, above), 1e-300, 0.5))
+    return jnp.asarray(xp.where(below < above, edges, -edges))
 
 
 def slice_moments(edges: Float[Array, " N-1"]) -> PerSite:

@@ -16,7 +16,7 @@ from .._control import if_any, select
 from .._results import RESULTS, first_failure, require
 from .cones import carried, estimate_faces
 from .laplacian import DENSE, blocks_of, solve_laplacian
-from .lattice import CHUNK, SQUARES, lattice, reseed
+from .lattice import CHUNK, SQUARES, lattice, reseed, seed_from
 from .margin import model_error
 from .problem import Goal, Matching, PerSite, Points, Scalar
 from .schedule import fewest_chunks, opening_chunks, plan_next, whole_chunks
@@ -79,7 +79,7 @@ def match_by_sampling(
         flat = sites._replace(y=jnp.pad(sites.y, ((0, 0), (0, 1))), spreads=spreads, widths=widths)
         found = match_by_sampling(flat, goal, guess, effort, key)
         return found._replace(moments=found.moments[:, :1])
-    blocks, seed = blocks_of(sites), jax.random.bits(key, (dim,), jnp.uint32)
+    blocks, seed = blocks_of(sites), seed_from(key, dim)
     fewest, opening = fewest_chunks(count, dim), opening_chunks(count, dim, goal.rtol)
     lanes = lanes_for(max(fewest, 4), CHUNK * count)
     # Between sites this near, float32 cannot find the face.

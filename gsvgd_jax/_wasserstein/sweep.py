@@ -40,18 +40,17 @@ def _row_length(dim: int) -> int:
     return dim // 4 * 4 + 4 if on_cpu() else dim + 1
 
 
-def _rows(sides: Float[Array, "d side m"], weights: tuple[Side, Side]) -> Float[Array, "points k"]:
-    """w[1, z, 1, ...] at each point."""
+def _factors(sides: Float[Array, "d side m"], weights: tuple[Side, Side]) -> list[Array]:
+    """Each side's factor of w[1, z, 1, ...], with the squares' rows end to end."""
     dim, length = len(sides), _row_length(len(sides))
     padded = jnp.pad(sides, ((1, length - dim - 1), (0, 0), (0, 0)), constant_values=1)
 
-    def factor(half: int) -> Side:
+    def factor(half: int) -> Float[Array, "side k"]:
         own = (np.arange(-1, length - 1) % 2 == half)[:, None, None]
         columns = staged(lambda: weights[half][None] * jnp.where(own, padded, 1))
         return columns.transpose(1, 2, 0).reshape(SIDE, -1)
 
-    factors = factor(0), factor(1)
-    return staged(lambda: jnp.multiply(*across(*factors))).reshape(-1, length)
+    return [factor(0), factor(1)]
 
 
 def _integrate(
@@ -66,9 +65,15 @@ def _integrate(
         points = jnp.pad(points_of(sides), ((1, 0), (0, 0), (0, 0), (0, 0)), constant_values=1)
         rows = (jnp.multiply(*across(*weights))[None] * points).reshape(length, -1).T
         return jnp.zeros((count, length), rows.dtype).at[cells.ravel()].add(rows).ravel()
-    blank, places = jnp.zeros(count * length, jnp.float32), length * cells.reshape(-1, 1)
-    rows = _rows(sides, weights)
-    return lax.scatter_add(blank, places, rows, _INTO_FLAT, mode="promise_in_bounds")
+    even, odd = _factors(sides, weights)
+
+    # The rows of a whole chunk would push everything else out of the cache.
+    def add(total: Array, line: tuple[Array, Array]) -> tuple[Array, None]:
+        rows = staged(lambda: line[0][None, :] * odd).reshape(-1, length)
+        places = length * line[1].reshape(-1, 1)
+        return lax.scatter_add(total, places, rows, _INTO_FLAT, mode="promise_in_bounds"), None
+
+    return lax.scan(add, jnp.zeros(count * length, jnp.float32), (even, cells))[0]
 
 
 def sweep(
