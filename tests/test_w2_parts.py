@@ -70,6 +70,27 @@ def test_each_backends_search_is_numpys_argmax(backend, dim, monkeypatch):
     np.testing.assert_array_equal(found[1], scores.argmax(axis=0))
 
 
+@jax.jit
+def faces_of(sites, psi, seed):
+    found = sweep(sites, psi, sites.spreads, lattice(np.array(3), seed), np.False_, 1)
+    masses = found.masses.mean(axis=0)
+    centres = found.moments / jnp.maximum(masses, 1e-30)[:, None]
+    return found.picks, estimate_faces(sites, psi, masses, centres, found.picks, np.False_)[0]
+
+
+def test_empty_cells_do_not_short_circuit_two_clusters():
+    """The clusters meet along one plane through the origin, whose conductance is φ(0) / 2."""
+    rng = np.random.default_rng(0)
+    side = np.repeat([-1.0, 1.0], 75)
+    y = np.outer(side, [1, 0, 0]) + 1e-4 * rng.normal(size=(150, 3))
+    sites = jax.jit(prepare)(y - y.mean(axis=0), None, 1e-9)[0]
+    psi = sites.normalise(np.where(np.arange(150) % 5 == 0, 1e-4, 0) + sites.start)
+    for seed in rng.integers(2**32, size=(300, 3), dtype=np.uint32):
+        i, j, conductance = jax.tree.map(np.asarray, faces_of(sites, psi, seed)[1])
+        # The allowance is for the growth of light cells. A short circuit gives fifty times as much.
+        assert conductance[side[i] != side[j]].sum() < 8 * norm.pdf(0) / 2
+
+
 def test_rays_measure_the_faces_of_boxes():
     """A grid's cells are boxes, and a face's Gaussian area is a density times the sides' masses."""
     counts, spacings = np.array([6, 5, 5]), np.array([0.3, 0.25, 0.4])
@@ -79,17 +100,10 @@ def test_rays_measure_the_faces_of_boxes():
     psi = sum(np.append(0, np.cumsum(e * spacings[k]))[index[:, k]] for k, e in enumerate(edges))
     sites = jax.jit(prepare)(y, None, 1e-9)[0]._replace(y=jnp.array(y))
 
-    @jax.jit
-    def measure(seed):
-        heights = jnp.array(psi - psi.mean())
-        found = sweep(sites, heights, sites.spreads, lattice(np.array(3), seed), np.False_, 1)
-        masses = found.masses.mean(axis=0)
-        centres = found.moments / masses[:, None]
-        return found.picks, estimate_faces(sites, heights, masses, centres, found.picks, np.False_)
-
     total, passes = np.zeros((len(y), len(y))), 40
     for seed in np.random.default_rng(0).integers(2**32, size=(passes, 3), dtype=np.uint32):
-        (z, parts), ((i, j, conductance), _) = jax.tree.map(np.asarray, measure(seed))
+        found = faces_of(sites, psi - psi.mean(), seed)
+        (z, parts), (i, j, conductance) = jax.tree.map(np.asarray, found)
         scores = np.tensordot(y, z, 1) - psi[:, None, None]
         assert np.all((scores.max(axis=0) - np.diagonal(scores, 0, 0, 2))[parts > 0] < 1e-5)
         np.add.at(total, (np.minimum(i, j), np.maximum(i, j)), conductance / passes)

@@ -97,9 +97,9 @@ def _growth(masses: PerSite, weights: PerSite, dim: Scalar) -> PerSite:
     """How much larger a cell's faces are, on average, as its mass goes to its weight.
 
     This is exact for a cell whose faces move out together, so that its mass is its size to the
-    power `dim`.
+    power `dim`. One that is far too heavy may lose its mass through one face, and shrink less.
     """
-    change = jnp.clip(jnp.log(weights / (masses + 1e-30) + 1e-30), -2, 3) + 1e-6
+    change = jnp.clip(jnp.log(weights / (masses + 1e-30) + 1e-30), -0.3, 3) + 1e-6
     return jnp.expm1(change) / (dim * jnp.expm1(change / dim))
 
 
@@ -181,8 +181,13 @@ def estimate_faces(
         shortfall = jnp.where(linked, shortfalls, 0.0).sum(axis=0) / number
         # At the nearest of a slot's points, a cell would hold about what that point stands for.
         held = jnp.where(linked, masses[hosts], 0.0).sum(axis=0) / number
-        links = jnp.maximum(held / jnp.maximum(shortfall, 1e-12) - degrees, 0) / number
-        mended = jnp.where(linked, hosts, j), jnp.where(linked, links[None], conductance)
+        lack = jnp.maximum(held / jnp.maximum(shortfall, 1e-12) - degrees, 0)
+        # Like a face, a link is an area of at most φ(0) over a distance. If not, a starving site
+        # would short-circuit two clusters.
+        distance = jnp.linalg.norm(sites.y[hosts] - sites.y[None], axis=2)
+        nearness = jnp.where(linked, 1 / (distance + 1e-300), 0.0)
+        links = nearness * jnp.minimum(lack / (nearness.sum(axis=0) + 1e-300), 0.4 / number)[None]
+        mended = jnp.where(linked, hosts, j), jnp.where(linked, links, conductance)
         return *mended, shortfall @ sites.weights
 
     j, conductance, doubt = if_any(
