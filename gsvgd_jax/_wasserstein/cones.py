@@ -10,17 +10,14 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from .._compile import on_cpu
 from .._control import IN_BOUNDS, if_any, staged
 from .._linalg import sum_rows
 from .laplacian import Faces
-from .picks import Picks
+from .lifelines import lifelines
+from .picks import Owners, PerPick, Picks
 from .problem import PerSite, Points, Scalar
-from .search import in_precision, lanes_for, largest, project, smallest_in_rows
+from .search import in_precision, lanes_for, largest, project
 from .sites import Sites
-
-PerRay = Float[Array, "slots n"]
-Owners = Int[Array, "slots n"]
 
 # So many cells' rays fit a CPU's cache.
 _CELLS = 128
@@ -45,13 +42,13 @@ def _exits(
     height: Float[Array, "1 n"],
     centre: Float[Array, "d 1 n"],
     z: Float[Array, "d slots n"],
-) -> tuple[Owners, PerRay]:
+) -> tuple[Owners, PerPick]:
     """For the rays of n cells: the next cell on each, and that face's conductance."""
     dim, divided = divided.sum(), divided[:, None, None]
     # Rounding must not let a site overtake itself.
     slack = 30 * jnp.finfo(y.dtype).eps
 
-    def ray() -> tuple[Array, PerRay, Array]:
+    def ray() -> tuple[Array, PerPick, Array]:
         return z - centre, sum_rows(own * (z - centre)), sum_rows(own * centre) - height
 
     along, slope, top = staged(ray)
@@ -62,7 +59,7 @@ def _exits(
     tau, other = largest(y, psi, along, slope, nearness)
     rival, rival_height = staged(lambda: (_columns(y, other), _lookup(psi, other)))
 
-    def weigh() -> PerRay:
+    def weigh() -> PerPick:
         # Height times |yᵢ - yⱼ| is the cell's lead at its centre.
         ahead = abs(top + rival_height - sum_rows(rival * centre)) + slack
         fraction = jnp.clip(tau, 1e-2, 1)
@@ -77,7 +74,7 @@ def _exits(
 
 def _all_exits(
     y: Points, psi: PerSite, divided: Float[Array, " d"], centres: Points, z: Array
-) -> tuple[Owners, PerRay]:
+) -> tuple[Owners, PerPick]:
     count = len(y)
     batches = -(-count // _CELLS)
     batches = -(-batches // lanes_for(batches, 16 * _CELLS * z[0].size))
@@ -103,7 +100,7 @@ def _growth(masses: PerSite, weights: PerSite, dim: Scalar) -> PerSite:
     return jnp.expm1(change) / (dim * jnp.expm1(change / dim))
 
 
-def _shares(sites: Sites, masses: PerSite, rays: PerSite, j: Owners, dim: Scalar) -> PerRay:
+def _shares(sites: Sites, masses: PerSite, rays: PerSite, j: Owners, dim: Scalar) -> PerPick:
     """What a cell's measure of its face with j counts for."""
 
     def per_cell() -> tuple[PerSite, PerSite]:
@@ -119,30 +116,8 @@ def _shares(sites: Sites, masses: PerSite, rays: PerSite, j: Owners, dim: Scalar
     return jnp.where(j != jnp.arange(len(masses), dtype=j.dtype)[None], shares, 0.0)
 
 
-def _lifelines(
-    sites: Sites, psi: PerSite, starving: Bool[Array, " N"], picks: Picks
-) -> tuple[Owners, PerRay]:
-    """In each slot, the cell at whose point a starving site is closest to winning, and by what."""
-    count, batch = len(psi), min(len(psi), 4 if on_cpu() else 64)
-    z = picks.z.astype(float)
-    best = jnp.where(picks.parts > 0, sum_rows(sites.y.T[:, None] * z) - psi[None], 1e30)
-    queue = jnp.nonzero(starving, size=count + batch, fill_value=count)[0]
-
-    def rescue(index: Int[Array, ""], found: tuple) -> tuple:
-        starved = lax.dynamic_slice(queue, (index * batch,), (batch,))
-        y, heights = (x.at[starved].get(mode="clip") for x in (sites.y, psi))
-        shortfalls = abs(best[None] + heights[:, None, None] - project(y, z)) + 1e-300
-        new = smallest_in_rows(shortfalls.reshape(-1, count))[::-1]
-        return tuple(
-            a.at[:, starved].set(b.reshape(batch, -1).T.astype(a.dtype), mode="drop")
-            for a, b in zip(found, new, strict=True)
-        )
-
-    blank = jnp.zeros(best.shape, jnp.int32), jnp.ones(best.shape)
-    return lax.fori_loop(0, -(-starving.sum() // batch), rescue, blank)
-
-
-def _listed(j: Owners, conductance: PerRay) -> Faces:
+def _listed(j: Owners, conductance: PerPick) -> Faces:
+    """A face for each slot of each cell, slot by slot."""
     i = lax.broadcasted_iota(j.dtype, j.shape, 1)
     return Faces(i.ravel(), j.ravel(), conductance.ravel())
 
@@ -155,40 +130,24 @@ def estimate_faces(
     picks: Picks,
     double: Bool[Array, ""],
 ) -> tuple[Faces, Scalar]:
-    """The faces of the cells of ψ, and what starved cells may add to the gap.
-
-    A cell that is empty, or nearly, has no faces to speak of. Its empty slots get links to the
-    cells where it comes closest to winning, as strong as a secant through that shortfall.
-    """
+    """The faces of the cells of ψ, and what starved cells may add to the gap."""
     count, filled = len(psi), picks.parts > 0
     # Along an axis that the cells do not divide they are cylinders, and its weight is only noise.
     spreads = masses @ centres**2
     divided = spreads >= 0.06 * spreads.max()
     j, conductance = in_precision(double, _all_exits, sites.y, psi, divided, centres, picks.z)
-    rays = sum_rows(filled.astype(float))
-    shares = picks.parts * _shares(sites, masses, rays, j, divided.sum(dtype=float))
+    rays, dim = sum_rows(filled.astype(float)), divided.sum(dtype=float)
+    shares = picks.parts * _shares(sites, masses, rays, j, dim)
     conductance = jnp.where(shares > 0, conductance * shares, 0.0)
-    i = lax.broadcasted_iota(j.dtype, j.shape, 1)
-    scarce = sites.present & (rays < 4) & (masses < 0.25 * sites.weights)
+    scarce = sites.present & (rays < 4)
     blind = sites.present & (sum_rows(conductance) == 0)
 
-    def rescue() -> tuple[Owners, PerRay, Scalar]:
+    def rescue() -> tuple[Owners, PerPick, Scalar]:
         degrees = _listed(j, conductance).degrees(count)
         starving = scarce | (blind & (degrees == 0))
-        hosts, shortfalls = _lifelines(sites, psi, starving, picks)
-        linked = starving[None] & (hosts != i) & (shortfalls < 1e29) & (conductance == 0)
-        number = jnp.maximum(linked.sum(axis=0), 1)
-        shortfall = jnp.where(linked, shortfalls, 0.0).sum(axis=0) / number
-        # At the nearest of a slot's points, a cell would hold about what that point stands for.
-        held = jnp.where(linked, masses[hosts], 0.0).sum(axis=0) / number
-        lack = jnp.maximum(held / jnp.maximum(shortfall, 1e-12) - degrees, 0)
-        # Like a face, a link is an area of at most φ(0) over a distance. If not, a starving site
-        # would short-circuit two clusters.
-        distance = jnp.linalg.norm(sites.y[hosts] - sites.y[None], axis=2)
-        nearness = jnp.where(linked, 1 / (distance + 1e-300), 0.0)
-        links = nearness * jnp.minimum(lack / (nearness.sum(axis=0) + 1e-300), 0.4 / number)[None]
-        mended = jnp.where(linked, hosts, j), jnp.where(linked, links, conductance)
-        return *mended, shortfall @ sites.weights
+        spare = starving[None] & (conductance == 0)
+        hosts, links, doubt = lifelines(sites, psi, masses, degrees, picks, spare, dim)
+        return jnp.where(links > 0, hosts, j), conductance + links, doubt
 
     j, conductance, doubt = if_any(
         (scarce | blind).any(), rescue, lambda: (j, conductance, jnp.zeros(()))
@@ -197,7 +156,10 @@ def estimate_faces(
 
 
 def carried(centres: Points, weights: PerSite, faces: Faces, step: PerSite) -> Points:
-    """The cells' first moments after the step, if mass crosses midway between two centres."""
+    """The cells' first moments after the step, if mass crosses midway between two centres.
+
+    `faces` must be as `estimate_faces` lists them.
+    """
     j, conductance = (x.reshape(-1, len(step)) for x in faces[1:])
     flux = staged(lambda: conductance * (_lookup(step, j) - step[None]) / 2)
     change = flux[:, :, None] * (_lookup(centres, j) - centres[None])

@@ -14,6 +14,8 @@ from .._control import IN_BOUNDS, staged
 from .lattice import SIDE, Lattice, across
 
 Tickets = UInt32[Array, "slots N"]
+PerPick = Float[Array, "slots N"]
+Owners = Int[Array, "slots N"]
 
 # About `_OFFERED` points are enough to fill so many slots.
 _SLOTS, _OFFERED = 18, 96
@@ -24,7 +26,7 @@ class Picks(NamedTuple):
     """Points of each cell, and the part of it that each stands for: none, in an empty slot."""
 
     z: Float[Array, "d slots N"]
-    parts: Float[Array, "slots N"]
+    parts: PerPick
 
 
 def no_tickets(count: int, dim: int) -> Tickets:

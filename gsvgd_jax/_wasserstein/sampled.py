@@ -128,6 +128,8 @@ def match_by_sampling(
         needed, following = plan_next(
             chunks, margin / budget, gap / budget, jitter / budget, estimate.error / budget, dim
         )
+        # Cells too light for the lattice to find need a larger one.
+        needed = jnp.where(doubt > budget / 2, jnp.maximum(needed, chunks), needed)
         # Even at the best possible rate, some tolerances are out of reach.
         following = jnp.where(chunks * margin / budget > 8 * most, jnp.inf, following)
         following = jnp.maximum(following, fewest)
@@ -137,7 +139,9 @@ def match_by_sampling(
         curvature = jnp.sum(moments * sites.y, axis=0)
         new = _Iterate(psi, trust * step, objective, margin, estimate, curvature, needed, following)
         # If ever shorter steps are refused, it is the accepted pass that was lucky.
-        descended = objective < at.objective + (margin + at.margin) / length**0.25
+        # A wild step has a wide margin, which must not excuse it.
+        allowance = jnp.minimum(margin, 10 * at.margin + goal.budget(at.estimate.h)) + at.margin
+        descended = objective < at.objective + allowance / length**0.25
         accepted = descended & jnp.isfinite(jnp.hypot(margin, bias))
         length = jnp.where(accepted | (steps == 0), jnp.minimum(2 * length, 1.0), length / 3)
         # A guess that does worse than the Bures map's bound gives way to the plain start.
