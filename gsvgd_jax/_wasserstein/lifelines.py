@@ -70,7 +70,7 @@ def lifelines(
     least = jnp.minimum(jnp.where(linked, shortfalls, ABSENT).min(axis=0), typical)
     held = jnp.where(linked, masses[hosts], 0.0).sum(axis=0) / number
     move = _move(least, typical, sites.weights / (held + 1e-300), number, dim)
-    secant = jnp.maximum(sites.weights, masses) / jnp.maximum(move, 1e-12)
+    secant = sites.weights / jnp.maximum(move, 1e-12)
     # Its own few faces may lead only to other starving sites.
     lack = jnp.maximum(secant - degrees, secant / 4)
     # Like a face, a link is an area of at most φ(0) over a distance. If not, a starving site would
@@ -78,5 +78,7 @@ def lifelines(
     distance = jnp.linalg.norm(sites.y[hosts] - sites.y[None], axis=2)
     nearness = jnp.where(linked, 1 / (distance + 1e-300), 0.0)
     area = jnp.minimum(lack / (nearness.sum(axis=0) + 1e-300), 0.4 / number)
+    # A cell that is small and yet too heavy needs only to be tied in. No perimeter is below this.
+    area = jnp.where(masses > sites.weights, masses / number, area)
     doubt = jnp.maximum(sites.weights - masses, 0) @ jnp.maximum(move, least)
     return hosts, nearness * area[None], doubt
