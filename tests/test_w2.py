@@ -155,6 +155,26 @@ def test_the_error_is_honest_on_a_line(dim, size):
     assert misses <= 1 + size // 100
 
 
+@sizes(10, 400)
+@pytest.mark.parametrize("kind", ["lognormal", "half tiny", "tilted"])
+def test_skewed_weights_take_few_steps_and_keep_the_error_honest(kind, size):
+    """Many cells are too light for a pass to find, and start far from their mass."""
+    rng, misses = np.random.default_rng(3), 0
+    for k in range(size):
+        points = rng.normal(size=(100, 2))
+        weights = {
+            "lognormal": np.exp(2.5 * rng.normal(size=100)),
+            "half tiny": np.where(np.arange(100) % 2, 1, 1e-4),
+            "tilted": np.exp(3 * points[:, 0]),
+        }[kind]
+        exact = gs.w2_squared(points, standard(2), weights=weights)
+        options = {"weights": weights, "method": "sampled", "key": jax.random.key(k)}
+        found = gs.w2_squared(points, standard(2), **options)
+        assert found.num_steps <= 10
+        misses += abs(found.value - exact.value) > found.error
+    assert misses <= 1 + size // 100
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(("dim", "count"), [(1, 300), (2, 700), (3, 1024), (3, 4096)])
 def test_sampling_takes_few_steps_on_large_clouds(dim, count):

@@ -28,6 +28,14 @@ def model_error(masses: PerSite, weights: PerSite, step: PerSite) -> Scalar:
     )
 
 
+def aliasing(gap: Scalar, margin: Scalar, axes: Scalar) -> Scalar:
+    """What of the gap may be the lattice's own, for a cloud that spans so many `axes`.
+
+    Along a line a lattice has few distinct points, and its two shifts can fall almost in step.
+    """
+    return jnp.clip(2 - axes, 0, 1) * jnp.clip(gap, 0, 1.5 * margin)
+
+
 def _coverage(chunks: Scalar, dim: int) -> Scalar:
     """The more dimensions or points, the less the origin's class can be trusted to be weak."""
     return jnp.maximum(2.3 * (dim - 0.4) / (dim + 17.5), jnp.minimum(0.17 * chunks**0.32, 1.2))

@@ -17,7 +17,7 @@ from .._results import RESULTS, first_failure, require
 from .cones import carried, estimate_faces
 from .laplacian import DENSE, blocks_of, solve_laplacian
 from .lattice import CHUNK, SQUARES, lattice, reseed, seed_from
-from .margin import model_error
+from .margin import aliasing, model_error
 from .problem import Goal, Matching, PerSite, Points, Scalar
 from .schedule import fewest_chunks, opening_chunks, plan_next, whole_chunks
 from .search import lanes_for, single_rounding, stores_scores
@@ -113,7 +113,7 @@ def match_by_sampling(
         # The part of the step's predicted gain that is only the noise in g.
         jitter = jnp.maximum(excess.mean(axis=1) @ step / 2 - gap, 1e-300)
         bias = model_error(mass, sites.weights, step) * (abs(gap) + jitter / 2)
-        bias = bias + doubt / 2 + ~double * rounding
+        bias += doubt / 2 + ~double * rounding + aliasing(gap, margin, sites.relevance.sum())
         budget = jnp.maximum(goal.budget(objective - gap), 1e-16)
 
         # Only a pass that is nearly good enough can have much of a share in the answer.
