@@ -21,9 +21,12 @@ def model_error(masses: PerSite, weights: PerSite, step: PerSite) -> Scalar:
     misfit = jnp.where(weights > 0, (masses - weights) ** 2 / weights, 0.0)
     # Where an outlier's cell holds much of the gap, the errors of H do not average out.
     parts = abs((masses - weights) * step)
+    # The faces of nearly empty cells are mostly a guess at how they will grow.
+    starved = jnp.where(masses < 0.1 * weights, weights, 0.0)
     return (
         0.27
         + 0.4 * jnp.sqrt(misfit.sum())
+        + 0.7 * jnp.sqrt(starved.sum())
         + jnp.maximum(parts.max() / (parts.sum() + 1e-300) - 0.25, 0)
     )
 
