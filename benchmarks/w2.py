@@ -63,6 +63,8 @@ def measure(solve, clouds):
 
 
 def ours(clouds, rtol):
+    """A small cloud is solved with several keys, so that luck does not pick the tolerance."""
+    clouds = clouds * (8 if len(clouds[0][0]) <= 256 else 1)
     laws = [gs.Gaussian(mean, cov) for _, mean, cov, _ in clouds]
     keys = list(jax.random.split(jax.random.key(0), len(clouds)))
 
@@ -70,10 +72,7 @@ def ours(clouds, rtol):
         return gs.w2_squared(points, laws[seed], key=keys[seed], rtol=rtol).value
 
     solve(*clouds[0][:3], 0)
-    repeats = 5 if len(clouds[0][0]) <= 256 else 1
-    return sorted((measure(solve, clouds) for _ in range(repeats)), key=lambda e: e.seconds)[
-        repeats // 2
-    ]
+    return measure(solve, clouds)
 
 
 def ott_rung(clouds, rung, batch):
