@@ -38,23 +38,25 @@ def no_tickets(count: int, dim: int) -> Tickets:
 def offer(
     tickets: Tickets,
     squares: UInt32[Array, " m"],
-    owner: Int[Array, "side side m"],
+    cells: Int[Array, "side side m"],
     chances: tuple[Float[Array, "side m"], Float[Array, "side m"]],
     per_site: int,
 ) -> Tickets:
     """The tickets after a chunk. A point enters with the product of its two sides' `chances`.
 
-    `squares` are the squares' labels. A pass with many points `per_site` need not show them all.
+    `squares` are the squares' labels. The second shift's `cells` are numbered from N. A pass with
+    many points `per_site` need not show them all.
     """
     slots, count = tickets.shape
     stride = min(max(per_site * _SLOTS // (_OFFERED * slots), 1), SIDE // 2)
     places = np.arange(SIDE**2, dtype=np.uint32).reshape(SIDE, SIDE, 1)[:, ::stride]
-    owner, odd = owner[:, ::stride], chances[1][::stride]
+    cells, odd = cells[:, ::stride], chances[1][::stride]
     even = 2**16 * chances[0] * (squares != 0)[None, :]
 
     def scramble() -> tuple[Array, Array]:
         x = (squares[None, None, :] | places) * np.uint32(_FIRST)
         low, high = ((x ^ (x >> 16)) & 0xFFFF).astype(jnp.int32), (x >> 16).astype(jnp.int32)
+        owner = cells - count * (cells >= count)
         enters = high.astype(even.dtype) < jnp.multiply(*across(even, odd))
         return (low * slots >> 16) * count + owner, (x ^ (x >> 16)) * np.uint32(_SECOND) * enters
 

@@ -107,21 +107,21 @@ def sweep(
         totals, integrals, tickets = carry
         sides, real = rule.chunk(index)
         sides = widening * sides
-        best, owner = in_precision(double, locate_in_squares, sites.y, psi, reach, sides)
         weights, known = staged(
             lambda: tuple(zip(*(measure(sides, real, half) for half in (0, 1)), strict=True))
         )
 
-        def gain() -> tuple[Square, Array]:
+        def gain(*problem: Array) -> tuple[Square, Array]:
+            best, owner = locate_in_squares(*problem)
             weight = jnp.multiply(*across(*weights)).astype(float)
             second = lax.broadcasted_iota(jnp.int32, owner.shape, 2) >= SQUARES
-            rest = best - jnp.add(*across(*known))
-            return totals + weight * rest, jnp.where(second, owner + count, owner)
+            rest = best.astype(float) - jnp.add(*across(*known))
+            return totals + weight * rest, owner + count * second
 
-        totals, cells = staged(gain)
+        totals, cells = in_precision(double, gain, sites.y, psi, reach, sides)
         integrals += _integrate(sides, weights, cells, 2 * count).astype(float)
         chances = weights[0] / ample, weights[1]
-        return totals, integrals, offer(tickets, rule.labels(index), owner, chances, per_site)
+        return totals, integrals, offer(tickets, rule.labels(index), cells, chances, per_site)
 
     start = (
         jnp.zeros((SIDE, SIDE, 2 * SQUARES)),
