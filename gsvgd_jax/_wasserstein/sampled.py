@@ -138,9 +138,9 @@ def match_by_sampling(
         # By Stein's lemma, these are the best coefficients for the quadratic.
         curvature = jnp.sum(moments * sites.y, axis=0)
         new = _Iterate(psi, trust * step, objective, margin, estimate, curvature, needed, following)
-        # If ever shorter steps are refused, it is the accepted pass that was lucky.
         # A wild step has a wide margin, which must not excuse it.
         allowance = jnp.minimum(margin, 10 * at.margin + goal.budget(at.estimate.h)) + at.margin
+        # If ever shorter steps are refused, it is the accepted pass that was lucky.
         descended = objective < at.objective + allowance / length**0.25
         accepted = descended & jnp.isfinite(jnp.hypot(margin, bias))
         length = jnp.where(accepted | (steps == 0), jnp.minimum(2 * length, 1.0), length / 3)
